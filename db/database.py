@@ -1,0 +1,112 @@
+"""Finds the database behind `db=`, and runs transactions on it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
+
+from tuner.core.errors import InputError, LogError
+from tuner.db.models import REVISION
+from tuner.db.schema import stored_revision, upgrade
+
+Address = str | os.PathLike[str] | None
+
+_BUSY_SECONDS = 60
+
+
+def default_address() -> str:
+    return os.environ.get("TUNER_DB") or str(platformdirs.user_data_path("tuner") / "tuning.db")
+
+
+class Database:
+    """Reading never creates a log: one that is not there yet reads as empty."""
+
+    def __init__(self, address: Address) -> None:
+        url = _parse(default_address() if address is None else address)
+        is_file = url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:")
+        self._file = Path(str(url.database)) if is_file else None
+        self.location = str(self._file or url.set(query={}).render_as_string(hide_password=True))
+        self._engine = _engine(url)
+        self._is_current = False
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def exists(self) -> bool:
+        """Whether there is a log to read. An older one is migrated."""
+        if not self._is_current and (self._file is None or self._file.exists()):
+            with self._transaction("open", writes=False) as connection:
+                revision = stored_revision(connection, self.location)
+            if revision == REVISION:
+                self._is_current = True
+            elif revision is not None:
+                self._migrate()
+        return self._is_current
+
+    def read(self, query: Any) -> list[Any]:
+        if not self.exists():
+            return []
+        with self._transaction("read", writes=False) as connection:
+            return list(connection.execute(query))
+
+    @contextmanager
+    def writing(self) -> Iterator[Connection]:
+        if not self.exists():
+            self._migrate()
+        with self._transaction("write", writes=True) as connection:
+            yield connection
+
+    def _migrate(self) -> None:
+        with self._transaction("create or upgrade", writes=True) as connection:
+            # Another process may have done it while this one waited for the lock.
+            if stored_revision(connection, self.location) != REVISION:
+                upgrade(connection)
+        self._is_current = True
+
+    @contextmanager
+    def _transaction(self, verb: str, writes: bool) -> Iterator[Connection]:
+        try:
+            if self._file and writes:
+                self._file.parent.mkdir(parents=True, exist_ok=True)
+            with self._engine.execution_options(writes=writes).begin() as connection:
+                yield connection
+        except (SQLAlchemyError, OSError) as error:
+            cause = str(error.orig if isinstance(error, DBAPIError) else error).strip()
+            raise LogError(
+                f"cannot {verb} the log {self.location}: {cause.splitlines()[0]}"
+            ) from error
+
+
+def _parse(address: str | os.PathLike[str]) -> URL:
+    if not isinstance(address, str | os.PathLike) or not os.fspath(address):
+        raise InputError(f"db must be a path or a database URL, not {address!r}")
+    if isinstance(address, str) and "://" in address:
+        try:
+            return make_url(address)
+        except (ArgumentError, ValueError):
+            raise InputError("db looks like a URL, but cannot be read as one") from None
+    return URL.create("sqlite", database=str(Path(address).expanduser().absolute()))
+
+
+def _engine(url: URL) -> Engine:
+    if url.get_backend_name() != "sqlite":
+        raise InputError(f"a log is a SQLite path or URL; {url.drivername}:// is not supported")
+    # SQLite's default journal keeps a log one file, which can be copied or made read-only.
+    engine = create_engine(url, connect_args={"timeout": _BUSY_SECONDS, "isolation_level": None})
+
+    @event.listens_for(engine, "connect")
+    def enforce_foreign_keys(connection: Any, _: Any) -> None:
+        connection.execute("PRAGMA foreign_keys = ON")
+
+    @event.listens_for(engine, "begin")
+    def begin(connection: Connection) -> None:
+        # A writer locks at once: one that read first could not wait its turn, only fail.
+        writes = connection.get_execution_options().get("writes")
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+
+    return engine

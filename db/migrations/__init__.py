@@ -1,0 +1,1 @@
+"""Alembic migrations, which `tuner.db.schema` runs when a log is opened."""

@@ -1,0 +1,72 @@
+"""The log's tables. Any change here needs a migration, and a new `REVISION`."""
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    DateTime,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    String,
+    Table,
+    Text,
+)
+
+REVISION = "0001"
+
+metadata = MetaData()
+
+devices = Table(
+    "devices",
+    metadata,
+    Column("name", String(200), primary_key=True),
+    Column("record", JSON, nullable=False),
+)
+
+trials = Table(
+    "trials",
+    metadata,
+    # Order of arrival: the clocks of those who measure may disagree.
+    Column("number", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("id", String(64), nullable=False, unique=True),
+    Column("key", String(32), nullable=False),
+    Column("workload", JSON, nullable=False),
+    Column("device", String(200), ForeignKey("devices.name"), nullable=False),
+    Column("threads", Integer, nullable=False),
+    Column("config", JSON, nullable=False),
+    Column("status", String(20), nullable=False),
+    Column("phase", String(20), nullable=False),
+    Column("latency", Double),
+    Column("samples", JSON, nullable=False),
+    Column("message", Text, nullable=False),
+    Column("job", String(64), nullable=False),
+    Column("worker", Text, nullable=False),
+    Column("template_version", Integer, nullable=False),
+    Column("compiler_version", Text, nullable=False),
+    Column("driver_version", Text, nullable=False),
+    Column("created", DateTime(timezone=True), nullable=False),
+    Index("trials_by_key", "key", "number"),
+    Index("trials_by_job", "job", "number"),
+)
+
+schedules = Table(
+    "schedules",
+    metadata,
+    Column("key", String(32), primary_key=True),
+    Column("op", String(200), nullable=False),
+    Column("workload", JSON, nullable=False),
+    Column("device", String(200), ForeignKey("devices.name"), nullable=False),
+    Column("threads", Integer, nullable=False),
+    Column("config", JSON, nullable=False),
+    Column("latency", Double, nullable=False),
+    Column("default_latency", Double),
+    Column("trial", String(64), ForeignKey("trials.id"), nullable=False),
+    Column("template", String(200), nullable=False),
+    Column("template_version", Integer, nullable=False),
+    Column("settled", Boolean, nullable=False),
+    Index("schedules_by_op", "op"),
+)

@@ -1,0 +1,1 @@
+"""Checks and times candidates in a disposable process."""

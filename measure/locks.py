@@ -1,0 +1,63 @@
+"""Locks that keep two measurements on one host off the same cores."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from tuner.core.errors import TuningError
+from tuner.runtime.host import allowed_cores
+
+# Not the temporary folder of the moment: every user and shell of a host must find the same one.
+_DEFAULT_FOLDER = "/tmp/tuner-locks"
+
+
+def lock_folder() -> Path:
+    return Path(os.environ.get("TUNER_LOCK_DIR") or _DEFAULT_FOLDER)
+
+
+@contextmanager
+def exclusive_cores(count: int, folder: Path) -> Iterator[list[int]]:
+    """Hold `count` physical cores, free ones if there are any, and yield a CPU on each."""
+    cores = allowed_cores()
+    with ExitStack() as held:
+        free: list[int] = []
+        # The last cores first: the system's own work tends to land on the first.
+        for core in sorted(cores, reverse=True):
+            if len(free) < count and take_lock(held, folder, f"core-{core}", wait=False):
+                free.append(core)
+        if len(free) < count:
+            # Everyone waits empty-handed and then takes cores in one order, so none deadlocks.
+            held.close()
+            free = sorted(cores, reverse=True)[:count]
+            for core in free:
+                take_lock(held, folder, f"core-{core}", wait=True)
+        yield [cores[core] for core in free]
+
+
+def take_lock(held: ExitStack, folder: Path, name: str, wait: bool) -> bool:
+    """The system drops the lock when `held` closes, or when this process dies."""
+    descriptor = _open(folder, name)
+    held.callback(os.close, descriptor)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _open(folder: Path, name: str) -> int:
+    path = folder / f"{name}.lock"
+    try:
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            folder.chmod(0o1777)
+        with suppress(FileExistsError):
+            descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL)
+            os.fchmod(descriptor, 0o444)  # whatever the umask, other users must open it too
+            return descriptor
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    except OSError as error:
+        problem = f"cannot use the lock {path}: {error.strerror}"
+        raise TuningError(f"{problem}; set TUNER_LOCK_DIR to a writable folder") from None

@@ -1,0 +1,1 @@
+"""Templates: families of kernels, each with the knobs that tell them apart."""

@@ -1,0 +1,76 @@
+"""Every kernel that the templates offer for one workload on one target."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from tuner.codegen.builder import Builder
+from tuner.codegen.program import Program
+from tuner.core.errors import CompileError, ConfigError, WorkloadError
+from tuner.core.space import Config, Space, UnionSpace
+from tuner.core.target import ResolvedTarget
+from tuner.core.workload import Workload
+from tuner.templates.registry import find_templates
+from tuner.templates.template import Template
+
+
+class Catalog:
+    """The union of the templates' spaces. A config names its template in the knob `template`."""
+
+    def __init__(self, workload: Workload, target: ResolvedTarget) -> None:
+        self.workload = workload
+        self.target = target
+        kind = target.device.kind
+        candidates = (found(workload.fields, target) for found in find_templates(workload.op, kind))
+        self.templates = {template.name: template for template in candidates if template.applies()}
+        if not self.templates:
+            raise WorkloadError("op", f"no {kind} template can compute {workload}")
+
+    @cached_property
+    def space(self) -> Space:
+        parts = {name: _space(template) for name, template in self.templates.items()}
+        return UnionSpace("template", parts)
+
+    @cached_property
+    def default(self) -> Config:
+        template = max(self.templates.values(), key=lambda template: template.preference())
+        return self.check({"template": template.name, **template.default()})
+
+    def check(self, config: Mapping[str, Any]) -> Config:
+        """The config in its canonical form, or a `ConfigError` that says what is wrong."""
+        checked = self.space.canonical(config)
+        if violation := self.templates[checked.template].violation(checked):
+            raise ConfigError(f"the config is not valid: {violation}")
+        return checked
+
+    def carry_over(self, config: Mapping[str, Any]) -> Config:
+        """A config from another version of its template: new knobs take their defaults."""
+        if template := self.templates.get(config["template"]):
+            knobs = {knob: config.get(knob, value) for knob, value in template.default().items()}
+            config = {"template": template.name, **knobs}
+        return self.check(config)
+
+    def version(self, config: Mapping[str, Any]) -> int | None:
+        """The present version of a config's template, if it still has one."""
+        template = self.templates.get(config["template"])
+        return template.version if template else None
+
+    def program(self, config: Config, shapes: Workload | None = None) -> Program:
+        """A checked config's kernel. `shapes` is this workload with its batch left unknown."""
+        template = self.templates[config.template]
+        if shapes is not None and shapes.is_dynamic and not template.any_size:
+            raise ConfigError(f'template {template.name} cannot take a size given as "?"')
+        op = (shapes or self.workload).fields
+        builder = Builder(op.inputs(), op.outputs())
+        try:
+            if not (shapes or self.workload).is_empty:
+                template.kernel(builder, config)
+            return builder.finish()
+        except Exception as error:
+            problem = f"{type(error).__name__}: {error}"
+            raise CompileError(f"template {template.name} raised {problem}") from error
+
+
+def _space(template: Template[Any]) -> Space:
+    knobs = {name: knob.values for name, knob in template.knobs().items()}
+    return Space(knobs, lambda config: template.violation(config) is None, template.features)

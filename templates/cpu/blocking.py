@@ -1,0 +1,70 @@
+"""Knobs and loops that CPU templates share: vector widths, cache blocks and the parallel split."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tuner.codegen.builder import Builder
+from tuner.codegen.expressions import Index, ceil_div
+from tuner.core.device import Device
+from tuner.templates.sizes import count, filled, round_up
+from tuner.templates.template import Knob
+
+MAX_MULTIPLY_ADDS = 1200  # in a kernel's code: more compiles slowly and outgrows the op cache
+MAX_STAGED_BYTES = 4 << 20  # for one thread
+
+
+class Blocks(NamedTuple):
+    """An axis cut into blocks of `size`, each a whole number of register tiles."""
+
+    extent: Index
+    size: int
+
+    @classmethod
+    def of_tiles(cls, extent: Index, block: int, tile: int) -> "Blocks":
+        return cls(extent, round_up(block, tile))
+
+
+Block = tuple[Index, int]  # start and length, as `Builder.tiles` takes it
+
+
+def parallel_blocks(
+    k: Builder, axes: Sequence[Blocks], outermost: int = 0
+) -> Iterator[list[Block]]:
+    """A task for each combination of blocks. Threads divide the axis `outermost` first."""
+    order = sorted(range(len(axes)), key=lambda axis: axis != outermost)
+    for position in k.parallel(*(ceil_div(*axes[axis]) for axis in order)):
+        numbers = dict(zip(order, position, strict=True))
+        yield [(k.let(numbers[i] * size, "block"), size) for i, (_, size) in enumerate(axes)]
+
+
+def lanes_knob(device: Device, extent: int) -> Knob:
+    """Narrower vectors are offered only where the axis leaves wider ones partly empty."""
+    widths = [lanes for lanes in (4, 8, 16) if lanes <= device.lanes]
+    useful = [
+        lanes for lanes in widths[:-1] if filled(extent, lanes) > 1.1 * filled(extent, 2 * lanes)
+    ]
+    return Knob("values in a vector", [*useful, widths[-1]])
+
+
+def narrowest_covering(knob: Knob, extent: int) -> int:
+    return int(min((lanes for lanes in knob.values if lanes >= extent), default=max(knob.values)))
+
+
+def block_sizes(extent: int, threads: int, least: int = 1) -> list[int]:
+    """Sizes that cut an axis into a power of two of blocks, or that many for each thread."""
+    parts = {scale << shift for scale in (1, threads) for shift in range(extent.bit_length() + 1)}
+    return sorted({max(count(extent, part), min(least, extent)) for part in parts})
+
+
+def balance(extents_and_sizes: Sequence[tuple[int, int]], threads: int) -> float:
+    """The share of the threads' time that is work, were every block as slow as a whole one."""
+    tasks = math.prod(count(extent, size) for extent, size in extents_and_sizes)
+    fill = math.prod(filled(extent, min(size, extent)) for extent, size in extents_and_sizes)
+    return filled(tasks, threads) * (fill if threads > 1 else 1.0)
+
+
+def too_many_registers(needed: int, device: Device) -> str | None:
+    if needed > device.registers:
+        return f"the tile needs {needed} vector registers, and the CPU has {device.registers}"
+    return None

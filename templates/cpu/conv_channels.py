@@ -1,0 +1,191 @@
+"""Convolution on a CPU with vectors along the output channels, in either layout.
+
+    for block in parallel(batch, height / row_block, groups / group_block, outputs / output_block):
+        for channels, pixels in block:            # `outer` is outermost; `stage` copies the input
+            for tap_row in kernel rows that miss the padding:
+                for input in the group's channels by unroll:
+                    for taps at a time in kernel columns:     # they share each loaded input
+                        tile[pixels, vectors] += x[pixel + tap, input] * weight[tap, input]
+            y[pixels, channels] = activation(tile + bias)
+
+Where a group is narrower than a vector, one vector spans several groups, and a shuffle gives each
+lane its own group's input. Depthwise convolution is the case with nothing to shuffle.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from tuner.codegen.builder import Builder
+from tuner.core.fields import known
+from tuner.core.space import Config
+from tuner.ops.group_conv2d import GroupConv2d
+from tuner.templates.cpu.blocking import (
+    MAX_MULTIPLY_ADDS,
+    MAX_STAGED_BYTES,
+    balance,
+    block_sizes,
+    lanes_knob,
+    narrowest_covering,
+    too_many_registers,
+)
+from tuner.templates.cpu.conv_channels_kernel import SPLITS, ChannelsKernel, staged_shape
+from tuner.templates.cpu.conv_tiling import ChannelTiling, interior_tiles
+from tuner.templates.cpu.microkernel import registers_needed
+from tuner.templates.registry import register_template
+from tuner.templates.sizes import FLOAT_BYTES, count, even_sizes, filled, nearest, round_up
+from tuner.templates.template import Knob, Template
+
+
+@register_template
+class CpuConvChannels(Template[GroupConv2d]):
+    name = "cpu_conv_channels"
+    ops = ("group_conv2d",)
+    any_size = True
+
+    def knobs(self) -> Mapping[str, Knob]:
+        op, (height, width), threads = self.op, self.op.out_size, self.threads
+        lanes = lanes_knob(self.device, self._vector_extent())
+        vectors = min(count(self._vector_extent(), min(lanes.values)), 4)
+        pixels = even_sizes(width, range(1, min(self.device.registers - 1, 17)))
+        taps = even_sizes(op.kernel[1], range(1, 8))
+        splits = [name for name, n in zip(SPLITS, self._extents(), strict=True) if n > 1]
+        return {
+            "lanes": lanes,
+            "pixels": Knob("output columns in the register tile", pixels),
+            "vectors": Knob("vectors of channels in the register tile", range(1, vectors + 1)),
+            "taps": Knob("kernel columns that share loaded inputs; 0 loops over them", [0, *taps]),
+            "unroll": Knob(
+                "input channels in one trip", [u for u in (1, 2, 4) if u <= op.group_inputs]
+            ),
+            "stage": Knob("copy a block's input to a compact buffer first", [False, True]),
+            "row_block": Knob("output rows in a block", block_sizes(height, threads)),
+            "group_block": Knob("groups in a block", block_sizes(op.groups, threads)),
+            "output_block": Knob(
+                "a group's outputs in a block", block_sizes(op.group_outputs, threads, 16)
+            ),
+            "outer": Knob("the outer loop within a block", ["channels", "pixels"]),
+            "split": Knob("the outer loop over blocks, which threads divide", splits or ["batch"]),
+        }
+
+    def violation(self, config: Config) -> str | None:
+        tiling = self._tiling(config)
+        if tiling.span > 1 and config.unroll > 1:
+            return "vectors that span groups unroll their inputs already"
+        if config.stage and config.outer != "channels":
+            return "staging needs the channels outermost"
+        if self._staged_bytes(config, tiling) > MAX_STAGED_BYTES:
+            return "the staged input would not stay in any cache"
+        if config.taps and self._code_size(config, tiling) > MAX_MULTIPLY_ADDS:
+            return "the unrolled code would be too long"
+        needed = registers_needed(config.pixels * config.vectors, *self._operands(config, tiling))
+        return too_many_registers(needed, self.device)
+
+    def default(self) -> Mapping[str, Any]:
+        """The valid register tile that does the most work for each load."""
+        op, knobs = self.op, self.knobs()
+        rows = (
+            op.out_size[0] / self.threads if known(op.input)[0] < self.threads else op.out_size[0]
+        )
+        row_bytes = op.in_size[1] * op.in_channels * op.stride[0] * FLOAT_BYTES
+        weights_stay = op.out_channels * op.terms() * FLOAT_BYTES <= self.device.l2 / 4
+        blocks = {
+            "lanes": narrowest_covering(knobs["lanes"], self._vector_extent()),
+            "unroll": 1,
+            "row_block": nearest(
+                knobs["row_block"].values,
+                min(rows, self.device.l2 / 4 / row_bytes)
+                if weights_stay or not op.channels_last
+                else rows,
+            ),
+            "group_block": op.groups,
+            "output_block": op.group_outputs,
+            "outer": "channels",
+            "split": knobs["split"].values[0],
+        }
+        candidates = (
+            Config(blocks, pixels=pixels, vectors=vectors, taps=taps, stage=stage)
+            for stage in ([False] if op.channels_last else [True, False])
+            for pixels in knobs["pixels"].values
+            for vectors in knobs["vectors"].values
+            for taps in knobs["taps"].values
+        )
+        return max((c for c in candidates if not self.violation(c)), key=self._promise)
+
+    def features(self, config: Config) -> Mapping[str, float]:
+        op, tiling = self.op, self._tiling(config)
+        sizes = (
+            1,
+            config.row_block,
+            round_up(config.group_block, tiling.groups),
+            round_up(config.output_block, tiling.outputs),
+        )
+        input_pixels = config.row_block * op.stride[0] * op.in_size[1]
+        return {
+            "accumulators": config.pixels * config.vectors,
+            "promise": self._promise(config),
+            "code_size": self._code_size(config, tiling),
+            "input_block_bytes": input_pixels * sizes[2] * op.group_inputs * FLOAT_BYTES,
+            "weight_block_bytes": sizes[2] * sizes[3] * op.terms() * FLOAT_BYTES,
+            "balance": balance(list(zip(self._extents(), sizes, strict=True)), self.threads),
+        }
+
+    def kernel(self, k: Builder, config: Config) -> None:
+        ChannelsKernel(k, self.op, config, self._tiling(config), self.threads).write()
+
+    def _tiling(self, config: Config) -> ChannelTiling:
+        may_span = self.op.channels_last or config.stage
+        return ChannelTiling.choose(self.op, config.lanes, config.vectors, may_span)
+
+    def _extents(self) -> tuple[int, ...]:
+        op = self.op
+        return max(known(op.input)[0], 1), op.out_size[0], op.groups, op.group_outputs
+
+    def _vector_extent(self) -> int:
+        """How many neighbouring output channels the vectors of one tile could cover."""
+        narrow = 2 * max(self.op.group_inputs, self.op.group_outputs) <= self.device.lanes
+        return self.op.out_channels if narrow else self.op.group_outputs
+
+    def _operands(self, config: Config, tiling: ChannelTiling) -> tuple[int, int]:
+        """The inputs and the weights in one step of the innermost loop."""
+        taps, stride, dilation = max(config.taps, 1), self.op.stride[1], self.op.dilation[1]
+        columns = {p * stride + tap * dilation for p in range(config.pixels) for tap in range(taps)}
+        return len(columns), taps * (config.vectors if tiling.span == 1 else 1)
+
+    def _promise(self, config: Config) -> float:
+        """A rough share of the FMA peak: loads must keep up, and ten sums must be in flight."""
+        op, tiling = self.op, self._tiling(config)
+        inputs, weights = self._operands(config, tiling)
+        pixels = op.out_size[1] / count(op.out_size[1], config.pixels)
+        reuse = pixels * weights / (inputs + weights)
+        lanes_used = min(tiling.filled, op.group_outputs * tiling.span) / config.lanes
+        tiles = filled(op.groups, tiling.groups) * filled(op.group_outputs, tiling.outputs)
+        in_flight = min(pixels * config.vectors / 10, 1)
+        return float(
+            reuse
+            / (reuse + 0.4)
+            * in_flight
+            * lanes_used
+            * tiles**0.5
+            * (1 if config.taps else 0.8)
+        )
+
+    def _code_size(self, config: Config, tiling: ChannelTiling) -> int:
+        op = self.op
+        looped = max(len(interior_tiles(op, config.pixels)) - 1, 0) * config.pixels
+        inputs = (
+            op.group_inputs
+            if tiling.span > 1
+            else config.unroll + (op.group_inputs % config.unroll > 0)
+        )
+        has_tail = op.groups % tiling.groups or op.group_outputs % tiling.outputs
+        return int(
+            (op.out_size[1] - looped)
+            * op.kernel[1]
+            * inputs
+            * config.vectors
+            * (2 if has_tail else 1)
+        )
+
+    def _staged_bytes(self, config: Config, tiling: ChannelTiling) -> int:
+        return math.prod(staged_shape(self.op, config, tiling)) * FLOAT_BYTES if config.stage else 0

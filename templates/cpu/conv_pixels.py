@@ -1,0 +1,230 @@
+"""NCHW convolution on a CPU with vectors along the output rows: for narrow groups on wide images.
+
+for image, group, block in parallel(batch, groups, height / row_block):
+    staged = the block's input, padded, its columns sorted by their phase of the stride
+    for outputs, rows, vectors in block:
+        for input, tap_row, tap in the group's channels and the kernel:   # `unroll` the taps
+            tile[outputs, rows, vectors] += staged[input, row, column] * broadcast(weight)
+        y[outputs, rows, vectors] = activation(tile + bias)
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from tuner.codegen.builder import Builder
+from tuner.codegen.expressions import Expr, Index, broadcast, constant, shuffle
+from tuner.codegen.tensor import Tensor
+from tuner.core.fields import known
+from tuner.core.space import Config
+from tuner.ops.group_conv2d import GroupConv2d
+from tuner.templates.activation import activate
+from tuner.templates.cpu.blocking import (
+    MAX_STAGED_BYTES,
+    Block,
+    Blocks,
+    balance,
+    block_sizes,
+    lanes_knob,
+    narrowest_covering,
+    parallel_blocks,
+    too_many_registers,
+)
+from tuner.templates.cpu.microkernel import Product, multiply_add, registers_needed
+from tuner.templates.registry import register_template
+from tuner.templates.sizes import FLOAT_BYTES, count, even_sizes, filled, nearest, round_up
+from tuner.templates.template import Knob, Template
+
+_SPLITS = ("batch", "groups", "rows")
+_LARGEST_STRIDE = 4  # each phase has its own copying code
+
+
+@register_template
+class CpuConvPixels(Template[GroupConv2d]):
+    name = "cpu_conv_pixels"
+    ops = ("group_conv2d",)
+    any_size = True
+
+    def applies(self) -> bool:
+        if self.op.channels_last or self.op.stride[1] > _LARGEST_STRIDE:
+            return False
+        smallest = Config(lanes=self.device.lanes, rows=1, row_block=1)
+        return self._staged_bytes(smallest) <= MAX_STAGED_BYTES
+
+    def preference(self) -> int:
+        lanes, op = self.device.lanes, self.op
+        return 1 if op.group_outputs < lanes and op.out_size[1] > lanes // 2 else -1
+
+    def knobs(self) -> Mapping[str, Knob]:
+        op, (height, width) = self.op, self.op.out_size
+        lanes = lanes_knob(self.device, width)
+        vectors = even_sizes(count(width, lanes.values[-1]), range(1, 9))
+        return {
+            "lanes": lanes,
+            "outputs": Knob(
+                "channels in the register tile", even_sizes(op.group_outputs, range(1, 9))
+            ),
+            "rows": Knob("rows in the register tile", even_sizes(height, range(1, 8))),
+            "vectors": Knob("vectors across the register tile", vectors),
+            "unroll": Knob(
+                "unroll the kernel's columns", [False, True][: 1 + (op.kernel[1] <= 11)]
+            ),
+            "row_block": Knob("output rows in a block", block_sizes(height, self.threads)),
+            "split": Knob("the outer loop over blocks, which threads divide", ["batch", "rows"]),
+        }
+
+    def violation(self, config: Config) -> str | None:
+        if self._staged_bytes(config) > MAX_STAGED_BYTES:
+            return "the staged input would not stay in any cache"
+        inputs = config.rows * config.vectors
+        needed = registers_needed(inputs * config.outputs, inputs, config.outputs)
+        return too_many_registers(needed, self.device)
+
+    def default(self) -> Mapping[str, Any]:
+        op, knobs = self.op, self.knobs()
+        row_bytes = op.group_inputs * op.stride[0] * op.padded_size[1] * FLOAT_BYTES
+        rows = min(self.device.l2 / 8 / row_bytes, op.out_size[0] * op.groups / self.threads)
+        candidates = (
+            Config(
+                lanes=narrowest_covering(knobs["lanes"], op.out_size[1]),
+                outputs=outputs,
+                rows=tile_rows,
+                vectors=vectors,
+                unroll=knobs["unroll"].values[-1],
+                row_block=nearest(knobs["row_block"].values, rows),
+                split="batch",
+            )
+            for outputs in knobs["outputs"].values
+            for tile_rows in knobs["rows"].values
+            for vectors in knobs["vectors"].values
+        )
+        return max((c for c in candidates if not self.violation(c)), key=self._promise)
+
+    def features(self, config: Config) -> Mapping[str, float]:
+        op = self.op
+        images = max(known(op.input)[0], 1) * op.groups
+        blocks = [(images, 1), (op.out_size[0], round_up(config.row_block, config.rows))]
+        return {
+            "accumulators": config.outputs * config.rows * config.vectors,
+            "promise": self._promise(config),
+            "input_block_bytes": self._staged_bytes(config),
+            "balance": balance(blocks, self.threads),
+        }
+
+    def kernel(self, k: Builder, config: Config) -> None:
+        op, (height, width) = self.op, self.op.out_size
+        slabs = k.scratch("staged", self.threads, *self._staged_shape(config))
+        axes = [
+            Blocks(k["x"].shape[0], 1),
+            Blocks(op.groups, 1),
+            Blocks.of_tiles(height, config.row_block, config.rows),
+        ]
+        for (image, _), (group, _), block in parallel_blocks(k, axes, _SPLITS.index(config.split)):
+            staged = slabs.part(k.thread)
+            x = k["x"].part(image).at(group * op.group_inputs, 0, 0)
+            self._stage(k, config.lanes, x, block[0] * op.stride[0] - op.padding[0], staged)
+            for output, outputs in k.tiles(op.group_outputs, config.outputs, name="output"):
+                channels = k.let(group * op.group_outputs + output, "channel"), outputs
+                for row, rows in k.tiles(height, config.rows, block, name="row"):
+                    for column, columns in k.tiles(width, config.vectors * config.lanes):
+                        source = staged.at(0, (row - block[0]) * op.stride[0], 0, column)
+                        y = k["y"].part(image).at(channels[0], row, column)
+                        self._tile(k, config, source, y, channels, rows, columns)
+
+    def _stage(self, k: Builder, lanes: int, x: Tensor, top: Index, staged: Tensor) -> None:
+        """staged[channel, row, phase, i] is column i * stride + phase of the padded input."""
+        op, (_, rows, phases, length) = self.op, staged.shape
+        assert isinstance(phases, int) and isinstance(length, int)  # noqa: PT018
+        stride, left, (height, width) = op.stride[1], op.padding[1], op.in_size
+
+        def zero(line: Tensor, start: int, stop: int) -> None:
+            for i, active in k.tiles(stop - start, lanes):
+                line.store(start + i, value=constant(0, lanes), active=active)
+
+        for channel in k.range(op.group_inputs, name="input"):
+            for row in k.range(rows, name="row"):
+                lines = [staged.part(channel, row, phase) for phase in range(phases)]
+                with k.when((top + row >= 0) & (top + row < height)):
+                    source = x.part(channel, top + row)
+                    for phase, line in enumerate(lines):
+                        start = min(count(max(left - phase, 0), stride), length)
+                        stop = max(min(count(left + width - phase, stride), length), start)
+                        zero(line, 0, start)
+                        zero(line, stop, length)
+                        for i, active in k.tiles(stop - start, lanes):
+                            first = (start + i) * stride + phase - left
+                            value = _every(stride, source.at(first), lanes, active)
+                            line.store(start + i, value=value, active=active)
+                with k.otherwise():
+                    for line in lines:
+                        zero(line, 0, length)
+
+    def _tile(
+        self,
+        k: Builder,
+        config: Config,
+        x: Tensor,
+        y: Tensor,
+        channels: Block,
+        rows: int,
+        columns: int,
+    ) -> None:
+        op, lanes, (first, outputs) = self.op, config.lanes, channels
+        (stride_y, stride_x), vectors = op.stride, count(columns, lanes)
+        tile = k.tile(outputs, rows, vectors, fill=constant(0, lanes))
+        for o, r, v in tile if op.bias else ():
+            tile[o, r, v] = k["bias"][first + o]
+
+        for channel in k.range(op.group_inputs, name="input"):
+            for tap_row in k.range(op.kernel[0], name="tap_row"):
+                line = x.at(channel, tap_row * op.dilation[0], 0, 0)
+                weight = k["weight"].at(first, channel, tap_row, 0)
+                for tap in (range if config.unroll else k.range)(op.kernel[1]):
+                    shift = tap * op.dilation[1]
+                    window = line.at(0, 0, shift % stride_x, shift // stride_x)
+                    inputs = {
+                        (r, v): window.load(0, r * stride_y, 0, v * lanes, lanes=lanes)
+                        for r in range(rows)
+                        for v in range(vectors)
+                    }
+                    weights = [broadcast(weight[o, 0, 0, tap], lanes) for o in range(outputs)]
+                    multiply_add(
+                        k, [Product(tile[o, r, v], inputs[r, v], weights[o]) for o, r, v in tile]
+                    )
+
+        for o, r, v in tile:
+            value = activate(k, op.activation, tile[o, r, v])
+            y.store(o, r, v * lanes, value=value, active=columns - v * lanes)
+
+    def _staged_shape(self, config: Config) -> tuple[int, int, int, int]:
+        op, (stride_y, stride_x) = self.op, self.op.stride
+        rows = min(round_up(config.row_block, config.rows), op.out_size[0])
+        length = round_up(op.out_size[1], config.lanes) + (op.span[1] - 1) // stride_x
+        return (
+            op.group_inputs,
+            (rows - 1) * stride_y + op.span[0],
+            min(stride_x, op.span[1]),
+            length,
+        )
+
+    def _staged_bytes(self, config: Config) -> int:
+        return math.prod(self._staged_shape(config)) * FLOAT_BYTES
+
+    def _promise(self, config: Config) -> float:
+        """A rough share of the FMA peak. Shifted inputs are unaligned, so they count double."""
+        op, inputs = self.op, config.rows * config.vectors
+        reuse = inputs * config.outputs / (2 * inputs + config.outputs)
+        tiles = filled(op.out_size[0], config.rows) * filled(op.group_outputs, config.outputs)
+        tiles *= filled(op.out_size[1], config.vectors * config.lanes)
+        return float(reuse / (reuse + 0.4) * min(inputs * config.outputs / 10, 1) * tiles**0.5)
+
+
+def _every(stride: int, source: Tensor, lanes: int, active: int) -> Expr:
+    """A vector of every `stride`th element, reading nothing past the last one wanted."""
+    reach = (active - 1) * stride + 1
+    vector = constant(0, lanes)
+    for start in range(0, reach, lanes):
+        places = [lane * stride - start for lane in range(lanes)]
+        pattern = [lanes + place if 0 <= place < lanes else i for i, place in enumerate(places)]
+        vector = shuffle(pattern, vector, source.load(start, lanes=lanes, active=reach - start))
+    return vector

@@ -1,0 +1,72 @@
+"""The register-level steps that CPU templates share."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tuner.codegen.builder import Builder
+from tuner.codegen.expressions import Expr, Var, fma, shuffle
+
+
+class Product(NamedTuple):
+    """`total += left * right`. An operand that several products share is one object."""
+
+    total: Var
+    left: Expr
+    right: Expr
+
+
+def multiply_add(k: Builder, products: Sequence[Product]) -> None:
+    """Load each operand once: the side with fewer stays in registers as the other streams by."""
+    if len({product.left for product in products}) < len({product.right for product in products}):
+        products = [Product(total, right, left) for total, left, right in products]
+    held = {right: k.let(right, "held") for right in dict.fromkeys(p.right for p in products)}
+    uses: dict[Expr, list[Product]] = {}
+    for product in products:
+        uses.setdefault(product.left, []).append(product)
+    for left, group in uses.items():
+        streamed = k.let(left, "streamed")
+        for total, _, right in group:
+            k.assign(total, fma(streamed, held[right], total))
+
+
+def registers_needed(totals: int, lefts: int, rights: int) -> int:
+    """What `multiply_add` keeps live."""
+    return totals + min(lefts, rights) + 1
+
+
+def transpose(k: Builder, rows: Sequence[Expr]) -> list[Expr]:
+    """The columns of up to `lanes` vectors. Lanes past the rows given hold no meaning."""
+    lanes = rows[0].type.lanes
+    vectors = {number: k.let(row, "row") for number, row in enumerate(rows)}
+    distance = 1
+    while distance < lanes:
+        # Swap the off-diagonal blocks of every square whose side is twice the distance.
+        upper = [lane + (lanes - distance) * bool(lane & distance) for lane in range(lanes)]
+        lower = [lane + distance for lane in upper]
+        for top in [number for number in vectors if not number & distance]:
+            pair = vectors[top], vectors.get(top + distance, vectors[top])
+            vectors[top] = k.let(shuffle(upper, *pair), "row")
+            vectors[top + distance] = k.let(shuffle(lower, *pair), "row")
+        distance *= 2
+    return [vectors[number] for number in range(lanes)]
+
+
+def reduce_lanes(
+    k: Builder, vector: Expr, active: int, combine: Callable[[Expr, Expr], Expr]
+) -> Expr:
+    """Combine a vector's first `active` lanes into a scalar, by halves."""
+    vector = k.let(vector, "lanes")
+    if active == 1:
+        return shuffle([0], vector)
+    half = 1 << ((active - 1).bit_length() - 1)
+    low, high = shuffle(range(half), vector), shuffle(range(half, 2 * half), vector)
+    # Where the upper half runs out, the lower one passes through unchanged.
+    pattern = [lane if half + lane < active else half + lane for lane in range(half)]
+    return reduce_lanes(k, shuffle(pattern, combine(low, high), low), half, combine)
+
+
+def reduce_tree(values: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    if len(values) == 1:
+        return values[0]
+    middle = len(values) // 2
+    return combine(reduce_tree(values[:middle], combine), reduce_tree(values[middle:], combine))

@@ -1,0 +1,143 @@
+"""Channels-last adaptive pooling on a CPU, with vectors along the channels.
+
+for block in parallel(batch, depth, height, width / window_block, channels / channel_block):
+    for window in block:
+        for band in the window's rows by band_rows:      # y holds the totals between bands
+            for channels in block:
+                for pixel in band by unroll:
+                    tile[vectors] = combine(tile, x[pixel, channels])
+                y[window, channels] = finish(tile)
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tuner.codegen.builder import Builder
+from tuner.codegen.expressions import Index, equal, minimum
+from tuner.codegen.tensor import Tensor
+from tuner.core.fields import known
+from tuner.core.space import Config
+from tuner.templates.cpu.blocking import (
+    Blocks,
+    balance,
+    block_sizes,
+    lanes_knob,
+    narrowest_covering,
+    parallel_blocks,
+)
+from tuner.templates.pooling import PoolTemplate
+from tuner.templates.registry import register_template
+from tuner.templates.sizes import count, even_sizes, filled, nearest, round_up
+from tuner.templates.template import Knob
+
+_STREAMS = 16  # runs of memory that a hardware prefetcher follows at once
+
+
+@register_template
+class CpuPoolChannels(PoolTemplate):
+    name = "cpu_pool_channels"
+
+    def applies(self) -> bool:
+        return self.op.channels_last
+
+    def knobs(self) -> Mapping[str, Knob]:
+        channels, (_, height, width) = self.op.channels, self.axes()
+        lanes = lanes_knob(self.device, channels)
+        vectors = even_sizes(count(channels, lanes.values[-1]), range(1, self.device.registers - 3))
+        return {
+            "lanes": lanes,
+            "vectors": Knob("vectors of channels in the register tile", vectors),
+            "unroll": Knob(
+                "pixels in one trip", [u for u in (1, 2, 3, 4) if u <= width.lengths[-1]]
+            ),
+            "band_rows": Knob("a window's rows in one pass", block_sizes(height.lengths[-1], 1)),
+            "window_block": Knob("windows in a block", block_sizes(width.windows, self.threads)),
+            "channel_block": Knob("channels in a block", block_sizes(channels, self.threads, 16)),
+            "split": Knob(
+                "the outer loop over blocks, which threads divide", ["windows", "channels"]
+            ),
+        }
+
+    def default(self) -> Mapping[str, Any]:
+        knobs, channels, (depth, height, width) = self.knobs(), self.op.channels, self.axes()
+        lanes = narrowest_covering(knobs["lanes"], channels)
+        vectors = nearest(knobs["vectors"].values, 8 if self.is_max else 12)
+        is_one_pass = vectors * lanes >= channels
+        rows = height.lengths[-1] if is_one_pass else _STREAMS / width.lengths[-1]
+        tasks = max(known(self.op.input)[0], 1) * depth.windows * height.windows
+        return {
+            "lanes": lanes,
+            "vectors": vectors,
+            "unroll": 1,
+            "band_rows": nearest(knobs["band_rows"].values, rows),
+            "window_block": width.windows,
+            "channel_block": nearest(
+                knobs["channel_block"].values, channels * tasks / self.threads
+            ),
+            "split": "windows",
+        }
+
+    def features(self, config: Config) -> Mapping[str, float]:
+        (depth, height, width), tile = self.axes(), config.vectors * config.lanes
+        blocks = [
+            (max(known(self.op.input)[0], 1) * depth.windows * height.windows, 1),
+            (width.windows, config.window_block),
+            (self.op.channels, round_up(config.channel_block, tile)),
+        ]
+        return {
+            "tile_fill": filled(self.op.channels, tile),
+            "balance": balance(blocks, self.threads),
+        }
+
+    def kernel(self, k: Builder, config: Config) -> None:
+        (depth, height, width), channels = self.axes(), self.op.channels
+        batch, tile = k["x"].shape[0], config.vectors * config.lanes
+        x = k["x"].reshape(batch, depth.size, height.size, width.size, channels)
+        y = k["y"].reshape(batch, depth.windows, height.windows, width.windows, channels)
+        axes = [
+            *(Blocks(extent, 1) for extent in (batch, depth.windows, height.windows)),
+            Blocks(width.windows, config.window_block),
+            Blocks.of_tiles(channels, config.channel_block, tile),
+        ]
+        outermost = 4 if config.split == "channels" else 0
+        for (image, _), (d, _), (h, _), windows, block in parallel_blocks(k, axes, outermost):
+            (front, layers), (top, rows) = depth.window(k, d), height.window(k, h)
+            is_one_band = config.band_rows >= height.lengths[-1]
+            for w, _ in k.tiles(width.windows, 1, windows, name="window"):
+                left, columns = width.window(k, w)
+                for band in [0] if is_one_band else k.range(rows, step=config.band_rows):
+                    for channel, active in k.tiles(channels, tile, block, name="channel"):
+                        source = x.part(image).at(front, top, left, channel)
+                        result = y.part(image, d, h, w).at(channel)
+                        end = rows if is_one_band else minimum(band + config.band_rows, rows)
+                        box = (layers, rows, columns)
+                        self._band(k, config, source, result, active, box, (band, end))
+
+    def _band(
+        self,
+        k: Builder,
+        config: Config,
+        x: Tensor,
+        y: Tensor,
+        channels: int,
+        box: tuple[Index, Index, Index],
+        band: tuple[Index, Index],
+    ) -> None:
+        lanes, (layers, rows, columns) = config.lanes, box
+        starts = range(0, channels, lanes)
+        tile = k.tile(len(starts), fill=self.neutral(lanes))
+        with k.when(band[0] > 0):
+            for v, start in enumerate(starts):
+                tile[v] = y.load(start, lanes=lanes, active=channels - start)
+        for layer in k.range(layers, name="layer"):
+            for row in k.range(*band, name="row"):
+                for column in k.range(columns, unroll=config.unroll, name="column"):
+                    pixel = x.part(layer, row, column)
+                    for v, start in enumerate(starts):
+                        value = pixel.load(start, lanes=lanes, active=channels - start)
+                        tile[v] = self.combine(tile[v], value)
+        with k.when(band[1] is rows or equal(band[1], rows)):
+            for v in range(len(starts)):
+                tile[v] = self.finish(k, tile[v], layers * rows * columns)
+        for v, start in enumerate(starts):
+            y.store(start, value=tile[v], active=channels - start)

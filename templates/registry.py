@@ -1,0 +1,33 @@
+"""The templates that workloads are tuned with."""
+
+from importlib import import_module
+from typing import Any, TypeVar
+
+from tuner.core.errors import InputError
+from tuner.templates.template import Template
+
+TemplateClass = TypeVar("TemplateClass", bound=type[Template[Any]])
+
+_templates: dict[str, type[Template[Any]]] = {}
+
+
+def register_template(template: TemplateClass) -> TemplateClass:
+    """Add a `Template` subclass to the space of its `ops`. Works as a class decorator."""
+    _load_built_ins()
+    if not isinstance(getattr(template, "name", None), str):
+        raise InputError(f"{template.__name__} needs a class attribute `name`")
+    if not isinstance(getattr(template, "ops", None), list | tuple):
+        raise InputError(f"{template.__name__} needs a class attribute `ops`, a list of names")
+    if template.name in _templates:
+        raise InputError(f"a template named {template.name!r} is already registered")
+    _templates[template.name] = template
+    return template
+
+
+def find_templates(op: str, kind: str) -> list[type[Template[Any]]]:
+    _load_built_ins()
+    return [found for found in _templates.values() if op in found.ops and found.kind == kind]
+
+
+def _load_built_ins() -> None:
+    import_module("tuner.templates.cpu")

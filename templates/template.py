@@ -1,0 +1,68 @@
+"""The contract of a template."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+from tuner.codegen.builder import Builder
+from tuner.core.op import Op
+from tuner.core.space import Config
+from tuner.core.target import ResolvedTarget
+
+OpType = TypeVar("OpType", bound=Op)
+
+
+class Knob:
+    """What a knob means, and its values in their natural order: numbers, text or booleans."""
+
+    def __init__(self, meaning: str, values: Iterable[Any]) -> None:
+        self.meaning = meaning
+        self.values = tuple(dict.fromkeys(values))
+
+
+class Template(ABC, Generic[OpType]):
+    """A family of kernels for an op on a kind of device. Subclass it and `register_template` it.
+
+    It reads the workload's fields from `self.op` and the hardware from `self.device`, never from
+    the host. The same workload, target and config must always give the same kernel.
+    """
+
+    name: ClassVar[str]
+    ops: ClassVar[Sequence[str]]
+    kind: ClassVar[str] = "cpu"
+    version: ClassVar[int] = 1
+    """Raise it when a config's kernel changes, so that old timings are no longer trusted."""
+    any_size: ClassVar[bool] = False
+    """Whether `kernel` takes the batch from its tensors; `self.op` holds only a typical one."""
+
+    def __init__(self, op: OpType, target: ResolvedTarget) -> None:
+        self.op = op
+        self.device = target.device
+        self.threads = target.threads
+
+    def applies(self) -> bool:
+        """Whether this template can compute the workload at all."""
+        return True
+
+    def preference(self) -> int:
+        """The template that gives the highest supplies the workload's default."""
+        return 0
+
+    @abstractmethod
+    def knobs(self) -> Mapping[str, Knob]: ...
+
+    def violation(self, config: Config) -> str | None:
+        """Why the hardware or the kernel cannot take a config, or None if it is valid."""
+        return None
+
+    @abstractmethod
+    def default(self) -> Mapping[str, Any]:
+        """A valid config that is good without tuning."""
+
+    def features(self, config: Config) -> Mapping[str, float]:
+        """Numbers that help the cost model predict a config's speed."""
+        return {}
+
+    @abstractmethod
+    def kernel(self, k: Builder, config: Config) -> None:
+        """Write the kernel."""

@@ -1,0 +1,78 @@
+"""Autotuned kernels: `tune` searches, `best` looks a schedule up, `build` makes the kernel."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0.dev0"
+
+if TYPE_CHECKING:
+    from tuner.codegen.builder import Builder as Builder
+    from tuner.compiler.build import build as build
+    from tuner.compiler.lookup import best as best
+    from tuner.core.device import Device as Device
+    from tuner.core.errors import ArrayError as ArrayError
+    from tuner.core.errors import CompileError as CompileError
+    from tuner.core.errors import ConfigError as ConfigError
+    from tuner.core.errors import InputError as InputError
+    from tuner.core.errors import LogError as LogError
+    from tuner.core.errors import NoScheduleError as NoScheduleError
+    from tuner.core.errors import TargetError as TargetError
+    from tuner.core.errors import TunerError as TunerError
+    from tuner.core.errors import TunerWarning as TunerWarning
+    from tuner.core.errors import TuningError as TuningError
+    from tuner.core.errors import WorkloadError as WorkloadError
+    from tuner.core.op import Op as Op
+    from tuner.core.registry import register_op as register_op
+    from tuner.core.schedule import Schedule as Schedule
+    from tuner.core.space import Config as Config
+    from tuner.core.space import Space as Space
+    from tuner.core.target import Target as Target
+    from tuner.core.trial import Trial as Trial
+    from tuner.core.workload import Workload as Workload
+    from tuner.db.log import Log as Log
+    from tuner.runtime.devices import devices as devices
+    from tuner.runtime.kernel import Kernel as Kernel
+    from tuner.search.result import Result as Result
+    from tuner.search.search import Search as Search
+    from tuner.search.tune import tune as tune
+    from tuner.templates.registry import register_template as register_template
+    from tuner.templates.template import Knob as Knob
+    from tuner.templates.template import Template as Template
+
+# Names load on first use, so that a look-up never pays for XGBoost, nor `--help` for NumPy.
+_EXPORTS = {
+    "codegen.builder": "Builder",
+    "compiler.build": "build",
+    "compiler.lookup": "best",
+    "core.device": "Device",
+    "core.errors": "ArrayError CompileError ConfigError InputError LogError NoScheduleError "
+    "TargetError TunerError TunerWarning TuningError WorkloadError",
+    "core.op": "Op",
+    "core.registry": "register_op",
+    "core.schedule": "Schedule",
+    "core.space": "Config Space",
+    "core.target": "Target",
+    "core.trial": "Trial",
+    "core.workload": "Workload",
+    "db.log": "Log",
+    "runtime.devices": "devices",
+    "runtime.kernel": "Kernel",
+    "search.result": "Result",
+    "search.search": "Search",
+    "search.tune": "tune",
+    "templates.registry": "register_template",
+    "templates.template": "Knob Template",
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tuner' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"tuner.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

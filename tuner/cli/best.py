@@ -1,0 +1,59 @@
+"""`tuner best`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import tuner
+from tuner.cli import options
+
+if TYPE_CHECKING:
+    from tuner.core.schedule import Schedule
+
+
+def best(
+    workload: options.Workloads,
+    target: options.Target = "cpu",
+    threads: options.Threads = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail unless it was tuned.")] = False,
+    db: options.Db = None,
+    json: options.Json = False,
+) -> None:
+    """Look schedules up in the log, without measuring."""
+    from tuner.cli import output
+    from tuner.cli.workloads import is_single
+
+    schedules = look_up_all(workload, tuner.Target(target, threads), db, strict)
+    if json:
+        output.print_json(
+            [schedule.to_dict() for schedule in schedules], is_single(workload, schedules)
+        )
+        return
+    for number, schedule in enumerate(schedules):
+        if number:
+            print()
+        print_schedule(schedule)
+        output.print_fields({"config": output.settings(schedule.config)})
+
+
+def look_up_all(
+    words: list[str], target: "tuner.Target", db: str | None, strict: bool = False
+) -> list["Schedule"]:
+    from tuner.cli.workloads import read_workloads
+
+    workloads = [typical for given in read_workloads(words) for typical in given.typical()]
+    with tuner.Log(db) as log:
+        return [tuner.best(workload, target, db=log, strict=strict) for workload in workloads]
+
+
+def print_schedule(schedule: "Schedule") -> None:
+    from tuner.cli import output
+
+    output.print_fields(
+        {
+            "workload": schedule.workload,
+            "target": schedule.target,
+            "source": f"{schedule.source}: {schedule.reason}",
+            "latency": output.latency(schedule.latency),
+        }
+    )

@@ -1,0 +1,81 @@
+"""`tuner log`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import tuner
+from tuner.cli import options
+
+if TYPE_CHECKING:
+    from tuner.db.log import Log
+
+app = typer.Typer(help="Look into the log.", no_args_is_help=True)
+
+
+@app.command("list")
+def list_log(
+    trials: Annotated[
+        bool, typer.Option("--trials", help="List the latest trials instead.")
+    ] = False,
+    failed: Annotated[
+        bool, typer.Option("--failed", help="List the latest failed trials.")
+    ] = False,
+    limit: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="Trials to list.")] = 20,
+    db: options.Db = None,
+    json: options.Json = False,
+) -> None:
+    """List the best schedules, or the latest trials."""
+    with tuner.Log(db) as log:
+        if trials or failed:
+            _list_trials(log, limit, failed, json)
+        else:
+            _list_schedules(log, json)
+
+
+def _list_schedules(log: "Log", json: bool) -> None:
+    from tuner.cli import output
+    from tuner.core.schedule import schedule_key
+    from tuner.core.workload import spell
+
+    counts = log.trial_counts()
+    records = [(r, counts[schedule_key(r.workload, r.device, r.threads)]) for r in log.records()]
+    if json:
+        output.print_json([vars(record) | {"trials": trials} for record, trials in records])
+        return
+    rows = [
+        (
+            spell(record.workload),
+            record.device,
+            record.threads,
+            output.latency(record.latency),
+            output.gain(record.default_latency, record.latency),
+            trials,
+        )
+        for record, trials in records
+    ]
+    headers = ["workload", "device", ">threads", ">latency", ">gain", ">trials"]
+    output.print_table(headers, rows, empty=f"{log.location} has no schedules")
+
+
+def _list_trials(log: "Log", limit: int, failed: bool, json: bool) -> None:
+    from tuner.cli import output
+    from tuner.core.workload import spell
+
+    trials = log.latest_trials(limit, failed=failed)
+    if json:
+        output.print_json([trial.to_dict() for trial in trials])
+        return
+    rows = [
+        (
+            trial.id[:8],
+            spell(trial.workload),
+            trial.phase,
+            trial.status,
+            output.latency(trial.latency),
+            trial.message or output.settings(trial.config),
+        )
+        for trial in trials
+    ]
+    headers = ["trial", "workload", "phase", "status", ">latency", "config or cause"]
+    output.print_table(headers, rows, empty=f"{log.location} has no such trials")

@@ -1,0 +1,53 @@
+"""The `tuner` command: its subcommands, and how errors become exit codes."""
+
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+import tuner
+from tuner.cli import best, devices, log, show, tune
+from tuner.core.errors import InputError, TunerError
+
+app = typer.Typer(
+    help="Find the fastest kernel for a workload, log it, and look it up at build time.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(tune.tune)
+app.command()(best.best)
+app.command()(show.show)
+app.add_typer(log.app, name="log")
+app.command()(devices.devices)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tuner {tuner.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def main() -> None:
+    """Exits 2 for bad input, 1 for any other failure, and 130 after Ctrl-C."""
+    warnings.showwarning = _show_warning
+    try:
+        app(prog_name="tuner")
+    except TunerError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,38 @@
+"""Arguments and flags that several commands share."""
+
+import re
+from typing import Annotated
+
+import typer
+
+from tuner.core.errors import InputError
+
+_WORKLOAD_HELP = "An op and its fields, as in `dense m=128 n=768 k=768`, or a JSON file of them."
+
+Workloads = Annotated[list[str], typer.Argument(metavar="WORKLOAD", help=_WORKLOAD_HELP)]
+Target = Annotated[
+    str, typer.Option("--target", metavar="TARGET", help="`cpu`, or a name from `tuner devices`.")
+]
+Threads = Annotated[
+    int | None, typer.Option("--threads", metavar="N", help="[default: the device's cores]")
+]
+Db = Annotated[
+    str | None,
+    typer.Option(
+        "--db",
+        metavar="LOG",
+        help="A SQLite path or a database URL.  [default: $TUNER_DB, else in your data folder]",
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+
+_UNITS = {"ms": 1e-3, "s": 1.0, "": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+
+
+def parse_duration(flag: str, text: str | None) -> float | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", text.lower())
+    if not match or match[2] not in _UNITS or float(match[1]) == 0:
+        raise InputError(f"{flag} must be a time such as 30s, 2m or 1h, not {text!r}")
+    return float(match[1]) * _UNITS[match[2]]

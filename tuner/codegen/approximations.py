@@ -1,0 +1,39 @@
+"""`exp` and `erfc` in plain arithmetic, so that CPU kernels vectorise them and need no libm."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tuner.codegen.expressions import Call, Expr, absolute, convert, exp, fma, select
+
+Let = Callable[[Expr], Expr]
+
+_ROUNDER = 1.5 * 2**23  # adding this leaves a float32 no bits for a fraction
+_LN2_HIGH = 355 / 512  # short enough that its product with an exponent is exact
+# Abramowitz and Stegun, formula 7.1.26: the absolute error is under 1.5e-7.
+_ERFC_SCALE = 0.3275911
+_ERFC_SERIES = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+
+
+def _exp(let: Let, x: Expr) -> Expr:
+    """e^x = 2^n * e^r, with |r| <= ln(2) / 2. Zero below -87.7, and infinite above 88.4."""
+    x = let(select(x < -88.0, -88.0, select(x > 89.0, 89.0, x)))
+    n = let(fma(x, 1 / math.log(2), _ROUNDER) - _ROUNDER)
+    r = let(fma(n, _LN2_HIGH - math.log(2), fma(n, -_LN2_HIGH, x)))
+    series = _polynomial(r, [1 / math.factorial(power) for power in range(8)])
+    return series * Call(x.type, "power_of_two", (n,))
+
+
+def _erfc(let: Let, x: Expr) -> Expr:
+    t = let(1.0 / fma(absolute(x), _ERFC_SCALE, 1.0))
+    tail = let(_polynomial(t, _ERFC_SERIES) * exp(-x * x))
+    return select(x < 0.0, 2.0 - tail, tail)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result = convert(coefficients[-1], x.type)
+    for coefficient in reversed(coefficients[:-1]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+APPROXIMATIONS: dict[str, Callable[[Let, Expr], Expr]] = {"exp": _exp, "erfc": _erfc}

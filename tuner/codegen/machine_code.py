@@ -1,0 +1,56 @@
+"""Turns an LLVM module into machine code for an instruction set, on any host."""
+
+import threading
+from functools import cache
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from tuner.core.device import InstructionSet
+from tuner.core.errors import CompileError
+
+COMPILER_VERSION = (
+    f"llvmlite {llvmlite.__version__}, LLVM {'.'.join(map(str, llvm.llvm_version_info))}"
+)
+
+_GENERIC_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
+_lock = threading.Lock()  # a target machine serves one compilation at a time
+
+
+def object_code(module: str, isa: InstructionSet) -> bytes:
+    with _lock:
+        return bytes(_machine(isa).emit_object(_parse(module, isa)))
+
+
+def assembly(module: str, isa: InstructionSet) -> str:
+    with _lock:
+        return str(_machine(isa).emit_assembly(_parse(module, isa)))
+
+
+def _parse(text: str, isa: InstructionSet) -> Any:
+    """No optimiser runs: a template has already chosen the loops, vectors and registers."""
+    try:
+        # A shared context would keep every kernel's constants and types for good.
+        module = llvm.parse_assembly(text, llvm.create_context())
+        module.verify()
+    except RuntimeError as error:
+        raise CompileError(f"LLVM rejected the kernel: {' '.join(str(error).split())}") from None
+    module.triple = _machine(isa).triple
+    module.data_layout = str(_machine(isa).target_data)
+    return module
+
+
+@cache
+def _machine(isa: InstructionSet) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    system = llvm.get_process_triple().partition("-")[2]
+    features = [f"+{feature}" for feature in isa.features]
+    return llvm.Target.from_triple(f"{isa.architecture}-{system}").create_target_machine(
+        cpu=_GENERIC_CPUS[isa.architecture],
+        features=",".join(features),
+        opt=2,
+        reloc="pic",
+        codemodel="small",
+    )

@@ -1,0 +1,109 @@
+"""Statements and whole programs in the kernel IR."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tuner.codegen.expressions import Expr, Index, Var
+
+Role = Literal["input", "output", "packed", "scratch"]
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Contiguous float32 memory that the caller owns. No two buffers that are written overlap."""
+
+    name: str
+    role: Role
+    shape: tuple[int | Var, ...]
+
+
+@dataclass(slots=True)
+class Declare:
+    var: Var
+    value: Expr
+
+
+@dataclass(slots=True)
+class Assign:
+    var: Var
+    value: Expr
+
+
+@dataclass(slots=True)
+class Store:
+    """Only the first `active` lanes touch memory."""
+
+    buffer: Buffer
+    offset: Index
+    value: Expr
+    active: int
+
+
+@dataclass(slots=True)
+class Prefetch:
+    """A hint, which may point outside the buffer."""
+
+    buffer: Buffer
+    offset: Index
+
+
+@dataclass(slots=True)
+class For:
+    var: Var
+    start: Index
+    stop: Index
+    step: int
+    body: list[Statement] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class If:
+    condition: Expr
+    body: list[Statement] = field(default_factory=list)
+    otherwise: list[Statement] = field(default_factory=list)
+
+
+Statement = Declare | Assign | Store | Prefetch | For | If
+
+
+@dataclass(eq=False)
+class Stage:
+    """A parallel loop: `body` runs once for each `task`, on the thread numbered `thread`."""
+
+    tasks: Index
+    task: Var
+    thread: Var
+    body: list[Statement] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Packer:
+    """Turns a constant input into the form that the kernel reads in its place."""
+
+    source: Buffer
+    packed: Buffer
+    stages: list[Stage] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Program:
+    """Stages run in order, each to its end before the next."""
+
+    inputs: dict[str, Buffer] = field(default_factory=dict)  # by the op's own names
+    outputs: dict[str, Buffer] = field(default_factory=dict)
+    buffers: list[Buffer] = field(default_factory=list)  # those, then packed and scratch memory
+    sizes: list[Var] = field(default_factory=list)  # extents known only at run time
+    packers: list[Packer] = field(default_factory=list)
+    stages: list[Stage] = field(default_factory=list)
+
+
+def walk(body: list[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, For | If):
+            yield from walk(statement.body)
+        if isinstance(statement, If):
+            yield from walk(statement.otherwise)

@@ -1,0 +1,85 @@
+"""The contract of an op: what is computed, whatever the device."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
+
+from tuner.core.fields import Shape, known, one_of
+
+Array = NDArray[Any]
+
+_EPSILON = float(np.finfo(np.float32).eps)
+# Past this many terms rounding could hide a dropped one, so test data is made to sum exactly.
+_LONGEST_INEXACT_SUM = 2**16
+
+
+class Op(BaseModel):
+    """Subclass this, declare the workload's fields as pydantic fields, and `register_op` it.
+
+    A validator turns each spelling of a field into one form, and raises `ValueError`, or
+    `WorkloadError` where several fields disagree.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    name: ClassVar[str]
+    dtype: Annotated[str, one_of("float32")] = "float32"
+
+    @abstractmethod
+    def inputs(self) -> dict[str, Shape]:
+        """The name and shape of each input, in calling order."""
+
+    @abstractmethod
+    def outputs(self) -> dict[str, Shape]:
+        """The name and shape of each output."""
+
+    if TYPE_CHECKING:
+        reference: ClassVar[Callable[..., Any]]  # each op names its own inputs
+    else:
+
+        @abstractmethod
+        def reference(self, *inputs: Array) -> Array | tuple[Array, ...]:
+            """The right answer, in NumPy. It is given float64 inputs."""
+
+    def flops(self) -> int:
+        """Floating-point operations in one call; a multiply-add is two."""
+        return 0
+
+    def terms(self) -> int:
+        """How many terms are summed into one output element."""
+        return 1
+
+    def term_scale(self) -> float:
+        """The largest term of that sum on `random_inputs`. None is under a quarter of it."""
+        return 1.0
+
+    def random_inputs(self, rng: np.random.Generator) -> dict[str, Array]:
+        """Signed data to check kernels on. No value is near zero, so every term matters."""
+        arrays = {}
+        for name, shape in self.inputs().items():
+            values = rng.random(known(shape), dtype=np.float32)
+            values -= 0.5
+            values += np.copysign(np.float32(0.5), values)
+            arrays[name] = np.sign(values) if self.terms() > _LONGEST_INEXACT_SUM else values
+        return arrays
+
+    def tolerance(self, expected: Array) -> Array:
+        """How far each element of a float32 result may lie from `expected`, on `random_inputs`.
+
+        Rounding errors and partial sums each grow as the root of the number of terms.
+        """
+        summation = 4 * _EPSILON * min(self.terms(), _LONGEST_INEXACT_SUM) * self.term_scale()
+        return np.asarray(summation + 16 * _EPSILON * np.abs(expected))
+
+    def expected(self, *inputs: Array) -> tuple[Array, ...]:
+        """The reference's outputs, computed in float64."""
+        result = self.reference(*(np.asarray(array, dtype=np.float64) for array in inputs))
+        return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+    def identity(self) -> dict[str, Any]:
+        """The fields that are not at their default, so that a new field orphans no schedule."""
+        return self.model_dump(mode="json", exclude_defaults=True)

@@ -1,0 +1,37 @@
+"""The ops that workloads may name."""
+
+from importlib import import_module
+from typing import TypeVar
+
+from tuner.core.errors import InputError, WorkloadError, suggest
+from tuner.core.op import Op
+
+OpClass = TypeVar("OpClass", bound=type[Op])
+
+_RESERVED_FIELDS = frozenset({"op", "name", "sizes"})
+_ops: dict[str, type[Op]] = {}
+
+
+def register_op(op: OpClass) -> OpClass:
+    """Make an `Op` subclass available under its `name`. Works as a class decorator."""
+    _load_built_ins()
+    if not isinstance(getattr(op, "name", None), str):
+        raise InputError(f"{op.__name__} needs a class attribute `name`")
+    if op.name in _ops:
+        raise InputError(f"an op named {op.name!r} is already registered")
+    definition: type[Op] = op
+    if reserved := _RESERVED_FIELDS.intersection(definition.model_fields):
+        raise InputError(f"op {op.name!r} may not have a field named {min(reserved)!r}")
+    _ops[op.name] = op
+    return op
+
+
+def find_op(name: object) -> type[Op]:
+    _load_built_ins()
+    if not isinstance(name, str) or name not in _ops:
+        raise WorkloadError("op", f"unknown op {name!r}; {suggest(name, _ops)}")
+    return _ops[name]
+
+
+def _load_built_ins() -> None:
+    import_module("tuner.ops")

@@ -1,0 +1,41 @@
+"""A target: a device and a thread count."""
+
+import numbers
+from dataclasses import dataclass
+
+from tuner.core.device import Device
+from tuner.core.errors import TargetError
+
+MAX_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    """`"cpu"` for this machine's own, or a device's name or record. Threads default to cores."""
+
+    device: str | Device = "cpu"
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.device, str | Device):
+            raise TargetError(f'a target is "cpu" or the name of a device, not {self.device!r}')
+        if self.threads is None:
+            return
+        is_whole = isinstance(self.threads, numbers.Integral) and not isinstance(self.threads, bool)
+        if not is_whole or not 1 <= self.threads <= MAX_THREADS:
+            raise TargetError(f"threads must be from 1 to {MAX_THREADS}, not {self.threads!r}")
+        object.__setattr__(self, "threads", int(self.threads))
+
+
+@dataclass(frozen=True)
+class ResolvedTarget(Target):
+    """A target whose device has been found and whose thread count is settled."""
+
+    device: Device
+    threads: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.device.name}, {self.threads} thread{'s' * (self.threads != 1)}"
+
+
+TargetLike = Target | Device | str

@@ -1,0 +1,56 @@
+"""A trial: one measured config."""
+
+import dataclasses
+import statistics
+import uuid
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any
+
+from tuner.core.space import Config
+
+
+class Status(StrEnum):
+    OK = "ok"
+    INVALID = "invalid"
+    COMPILE_ERROR = "compile_error"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    WRONG_RESULT = "wrong_result"
+
+
+class Phase(StrEnum):
+    SEARCH = "search"
+    CUT_SHORT = "cut_short"  # verified, but too slow to be worth all its samples
+    FINAL = "final"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """`samples` are seconds a call. The producer makes the `id`, so storing twice is harmless."""
+
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    workload: dict[str, Any]  # its identity, which stays readable without the op's code
+    device: str
+    threads: int
+    config: Config
+    status: Status
+    phase: Phase = Phase.SEARCH
+    samples: tuple[float, ...] = ()
+    message: str = ""
+    job: str = ""
+    worker: str = ""
+    template_version: int
+    compiler_version: str = ""
+    driver_version: str = ""
+    created: datetime = field(default_factory=lambda: datetime.now(UTC))
+
+    @property
+    def latency(self) -> float | None:
+        """The median sample of a verified trial; None for a failed one."""
+        return statistics.median(self.samples) if self.status is Status.OK else None
+
+    def to_dict(self) -> dict[str, Any]:
+        record = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
+        return record | {"latency": self.latency, "created": self.created.isoformat()}

@@ -1,0 +1,149 @@
+"""A workload: an op with its shapes and attributes."""
+
+import json
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from pydantic import ValidationError
+
+from tuner.core.errors import WorkloadError, suggest
+from tuner.core.fields import UNKNOWN, is_list, known, whole_number
+from tuner.core.op import Op
+from tuner.core.registry import find_op
+
+_DEFAULT_SIZES = (1, 16)
+
+
+class Workload:
+    """`Workload("dense", m=128, n=768, k=768)`: checked when made, and equal however spelt.
+
+    `name` is only a label. `sizes` lists the typical values of a size given as `"?"`.
+    Fields read as attributes: `workload.m`.
+    """
+
+    def __init__(self, /, op: str, *, name: str | None = None, **fields: Any) -> None:
+        if name is not None and not isinstance(name, str):
+            raise WorkloadError("name", f"must be text, not {name!r}")
+        sizes = fields.pop("sizes", None)
+        self.op = op
+        self.name = name
+        self.fields = _validate(find_op(op), fields)
+        self.sizes = self._check_sizes(sizes)
+
+    @classmethod
+    def from_dict(cls, description: Mapping[str, Any]) -> "Workload":
+        if not isinstance(description, Mapping):
+            kind = type(description).__name__
+            raise WorkloadError("op", f"a workload is an object with an op, not a {kind}")
+        if "op" not in description:
+            raise WorkloadError("op", "is required")
+        return cls(**{str(field): value for field, value in description.items()})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The flat JSON object that `from_dict` reads."""
+        return ({"name": self.name} if self.name else {}) | self.identity()
+
+    def identity(self) -> dict[str, Any]:
+        """What makes this workload itself: no label, and no field at its default."""
+        sizes = {"sizes": list(self.sizes)} if self.sizes else {}
+        return {"op": self.op, **self.fields.identity(), **sizes}
+
+    @cached_property
+    def key(self) -> str:
+        return json.dumps(self.identity(), sort_keys=True, separators=(",", ":"))
+
+    @property
+    def is_dynamic(self) -> bool:
+        return any(UNKNOWN in shape for shape in self.fields.inputs().values())
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(math.prod(known(shape)) for shape in self.fields.outputs().values())
+
+    def typical(self) -> list["Workload"]:
+        """The ordinary workloads that are tuned and logged for this one, one for each size."""
+        return [self.with_size(size) for size in self.sizes] or [self]
+
+    def with_size(self, size: int) -> "Workload":
+        """This workload with `size` in place of `"?"`."""
+
+        def fill(value: Any) -> Any:
+            if isinstance(value, list):
+                return [fill(item) for item in value]
+            return size if value == UNKNOWN else value
+
+        fields = {field: fill(value) for field, value in self.fields.identity().items()}
+        return Workload(self.op, name=self.name and f"{self.name} (size {size})", **fields)
+
+    def _check_sizes(self, sizes: Any) -> tuple[int, ...]:
+        if sizes is None:
+            return _DEFAULT_SIZES if self.is_dynamic else ()
+        if not self.is_dynamic:
+            raise WorkloadError("sizes", 'needs a size given as "?"')
+        try:
+            listed = {whole_number(size) for size in (sizes if is_list(sizes) else [sizes])}
+        except ValueError as error:
+            raise WorkloadError("sizes", str(error)) from None
+        if not listed:
+            raise WorkloadError("sizes", "must list at least one size")
+        return tuple(sorted(listed))
+
+    def __getattr__(self, field: str) -> Any:
+        fields = vars(self).get("fields")
+        if fields is None or field not in type(fields).model_fields:
+            raise AttributeError(f"this workload has no field {field!r}")
+        return getattr(fields, field)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Workload) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __str__(self) -> str:
+        return self.name or spell(self.identity())
+
+    def __repr__(self) -> str:
+        fields = (f"{field}={value!r}" for field, value in self.to_dict().items() if field != "op")
+        return f"Workload({', '.join([repr(self.op), *fields])})"
+
+
+WorkloadLike = Workload | Mapping[str, Any]
+
+
+def as_workload(workload: WorkloadLike) -> Workload:
+    return workload if isinstance(workload, Workload) else Workload.from_dict(workload)
+
+
+def spell(identity: Mapping[str, Any]) -> str:
+    """A workload as the command line writes it."""
+    fields = (f"{field}={spell_value(value)}" for field, value in identity.items() if field != "op")
+    return " ".join([identity["op"], *fields])
+
+
+def spell_value(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(spell_value(item) for item in value)
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _validate(op: type[Op], fields: dict[str, Any]) -> Op:
+    # A misspelt field comes first: it is usually why another one is missing.
+    for field in fields:
+        if field not in op.model_fields:
+            hint = suggest(field, op.model_fields)
+            raise WorkloadError(field, f"{op.name} has no such field; {hint}")
+    try:
+        return op.model_validate(fields)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+    cause = error.get("ctx", {}).get("error")
+    if isinstance(cause, WorkloadError):
+        raise cause
+    field = str(error["loc"][0]) if error["loc"] else "op"
+    if error["type"] == "missing":
+        raise WorkloadError(field, f"is required by {op.name}")
+    expected = error["msg"].removeprefix("Input ").split(", unable")[0]
+    raise WorkloadError(field, str(cause or f"{expected}, not {error['input']!r}"))

@@ -1,0 +1,34 @@
+"""Dense: `y = activation(x @ weight.T + bias)`."""
+
+from typing import ClassVar, Self
+
+from pydantic import model_validator
+
+from tuner.core.fields import Batch, Extent, Shape, check_elements
+from tuner.core.op import Array
+from tuner.core.registry import register_op
+from tuner.ops.weighted import WeightedOp
+
+
+@register_op
+class Dense(WeightedOp):
+    name: ClassVar[str] = "dense"
+
+    m: Batch
+    n: Extent
+    k: Extent
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        check_elements("n", "weight", (self.n, self.k))
+        check_elements("m", "x or y", (self.m, max(self.n, self.k)))
+        return self
+
+    def inputs(self) -> dict[str, Shape]:
+        return self._inputs(x=(self.m, self.k), weight=(self.n, self.k))
+
+    def outputs(self) -> dict[str, Shape]:
+        return {"y": (self.m, self.n)}
+
+    def reference(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
+        return self._finish(x @ weight.T, bias)

@@ -1,0 +1,146 @@
+"""Two-dimensional convolution: plain, grouped or depthwise."""
+
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
+from pydantic import BeforeValidator, ValidationInfo, field_validator, model_validator
+
+from tuner.core.errors import WorkloadError, suggest
+from tuner.core.fields import (
+    Extent,
+    Pair,
+    Shape,
+    batched_shape,
+    check_elements,
+    is_list,
+    known,
+    one_of,
+    whole_number,
+)
+from tuner.core.op import Array
+from tuner.core.registry import register_op
+from tuner.ops.weighted import WeightedOp
+
+_PADDING_NAMES = ("valid", "same", "same_lower")
+
+
+@register_op
+class GroupConv2d(WeightedOp):
+    name: ClassVar[str] = "group_conv2d"
+
+    input: Annotated[Shape, BeforeValidator(lambda value: batched_shape(value, ranks=[4]))]
+    out_channels: Extent
+    kernel: Pair
+    stride: Pair = (1, 1)
+    dilation: Pair = (1, 1)
+    groups: Extent = 1
+    layout: Annotated[str, one_of("NCHW", "NHWC")] = "NCHW"
+    padding: tuple[int, int, int, int] = (0, 0, 0, 0)  # top, left, bottom, right
+
+    @field_validator("padding", mode="before")
+    @classmethod
+    def _four_sides(cls, padding: Any, info: ValidationInfo) -> tuple[int, ...]:
+        if isinstance(padding, str):
+            return _named_padding(padding, info.data)
+        sides = list(padding) if is_list(padding) else [padding] * 4
+        if len(sides) not in (2, 4):
+            raise ValueError(
+                f"must be a number, [height, width] or [top, left, bottom, right], not {padding!r}"
+            )
+        return tuple(whole_number(side, least=0) for side in sides * (4 // len(sides)))
+
+    @model_validator(mode="after")
+    def _check_geometry(self) -> Self:
+        for side, channels in (("input", self.in_channels), ("output", self.out_channels)):
+            if channels % self.groups:
+                problem = f"{self.groups} does not divide the {channels} {side} channels"
+                raise WorkloadError("groups", problem)
+        if min(self.out_size) < 1:
+            spans = f"spans {self.span[0]}x{self.span[1]} pixels"
+            padded = f"{self.padded_size[0]}x{self.padded_size[1]}"
+            raise WorkloadError("kernel", f"{spans}, but the padded input has only {padded}")
+        check_elements("input", "x", self.input)
+        check_elements("padding", "the padded x", (self.in_channels, *self.padded_size))
+        check_elements("out_channels", "weight", self.inputs()["weight"])
+        check_elements("out_channels", "y", self.outputs()["y"])
+        return self
+
+    @property
+    def channels_last(self) -> bool:
+        return self.layout == "NHWC"
+
+    @property
+    def in_channels(self) -> int:
+        return known(self.input)[self.layout.index("C")]
+
+    @property
+    def group_inputs(self) -> int:
+        return self.in_channels // self.groups
+
+    @property
+    def group_outputs(self) -> int:
+        return self.out_channels // self.groups
+
+    @property
+    def in_size(self) -> tuple[int, ...]:
+        return _image_size(self.input, self.layout)
+
+    @property
+    def padded_size(self) -> tuple[int, ...]:
+        return tuple(size + sum(self.padding[axis::2]) for axis, size in enumerate(self.in_size))
+
+    @property
+    def span(self) -> tuple[int, ...]:
+        """The height and width that the dilated kernel covers."""
+        return tuple(map(_span, self.kernel, self.dilation))
+
+    @property
+    def out_size(self) -> tuple[int, ...]:
+        axes = zip(self.padded_size, self.span, self.stride, strict=True)
+        return tuple((size - span) // stride + 1 for size, span, stride in axes)
+
+    def inputs(self) -> dict[str, Shape]:
+        return self._inputs(self.input, weight=(self.out_channels, self.group_inputs, *self.kernel))
+
+    def outputs(self) -> dict[str, Shape]:
+        if self.channels_last:
+            return {"y": (self.input[0], *self.out_size, self.out_channels)}
+        return {"y": (self.input[0], self.out_channels, *self.out_size)}
+
+    def reference(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
+        top, left, bottom, right = self.padding
+        x = x.transpose(0, 3, 1, 2) if self.channels_last else x
+        x = np.pad(x, ((0, 0), (0, 0), (top, bottom), (left, right)))
+        batch, (height, width) = len(x), self.out_size
+        weight = weight.reshape(self.groups, self.group_outputs, self.group_inputs, *self.kernel)
+        sums = np.zeros((batch, self.groups, self.group_outputs, height * width))
+        for row, column in np.ndindex(*self.kernel):
+            shifted = x[:, :, row * self.dilation[0] :, column * self.dilation[1] :]
+            seen = shifted[:, :, :: self.stride[0], :: self.stride[1]][:, :, :height, :width]
+            seen = seen.reshape(batch, self.groups, self.group_inputs, height * width)
+            sums += np.ascontiguousarray(weight[..., row, column]) @ seen
+        sums = sums.reshape(batch, self.out_channels, height, width)
+        y = self._finish(sums.transpose(0, 2, 3, 1), bias)
+        return y if self.channels_last else y.transpose(0, 3, 1, 2)
+
+
+def _span(kernel: int, dilation: int) -> int:
+    return (kernel - 1) * dilation + 1
+
+
+def _image_size(shape: Shape, layout: str) -> tuple[int, ...]:
+    return tuple(known(shape)[layout.index(axis)] for axis in "HW")
+
+
+def _named_padding(padding: str, fields: dict[str, Any]) -> tuple[int, ...]:
+    name = padding.lower()
+    if name not in _PADDING_NAMES:
+        raise ValueError(f"{padding!r} is not supported; {suggest(padding, _PADDING_NAMES)}")
+    # A field that is missing here has failed its own check, which is the error reported.
+    if name == "valid" or not {"input", "layout", "kernel", "stride", "dilation"} <= fields.keys():
+        return (0, 0, 0, 0)
+    spans = map(_span, fields["kernel"], fields["dilation"])
+    axes = zip(_image_size(fields["input"], fields["layout"]), spans, fields["stride"], strict=True)
+    totals = [max((size - 1) // stride * stride + span - size, 0) for size, span, stride in axes]
+    less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    return (*less, *more) if name == "same" else (*more, *less)

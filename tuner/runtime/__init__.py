@@ -1,0 +1,1 @@
+"""Finds this machine's devices, and loads and calls kernels on them."""

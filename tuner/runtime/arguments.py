@@ -1,0 +1,73 @@
+"""Checks the arrays of a call, so that native code never sees one that does not fit."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tuner.core.errors import ArrayError, suggest
+from tuner.core.fields import Shape
+from tuner.core.op import Array
+
+
+def name_inputs(
+    names: Sequence[str], given: Sequence[Any], named: Mapping[str, Any]
+) -> dict[str, Any]:
+    for name in named:
+        if name not in names:
+            raise ArrayError(f"this kernel takes no input {name!r}; {suggest(name, names)}")
+    inputs = dict(zip(names, given, strict=False)) | dict(named)
+    if len(inputs) != len(names) or len(given) + len(named) != len(names):
+        count = len(given) + len(named)
+        raise ArrayError(
+            f"this kernel takes ({', '.join(names)}), each once; it got {count} inputs"
+        )
+    return inputs
+
+
+def as_array(name: str, value: Any) -> Array:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ArrayError(f"{name} cannot be read as an array: {error}") from None
+    if array.dtype == object:
+        raise ArrayError(f"{name} must be a float32 array, not {type(value).__name__}")
+    check_dtype(name, array.dtype)
+    return array
+
+
+def check_dtype(name: str, dtype: Any) -> None:
+    if dtype != np.float32:
+        raise ArrayError(f"{name} must be float32, not {dtype}")
+
+
+def match_shapes(expected: Mapping[str, Shape], actual: Mapping[str, tuple[int, ...]]) -> int:
+    """Check each shape, and return the run-time size, or 0 if there is none."""
+    size, setter = 0, None
+    for name, shape in actual.items():
+        wanted = expected[name]
+        if shape == wanted:
+            continue
+        pairs = list(zip(wanted, shape, strict=False))
+        if len(shape) != len(wanted) or any(isinstance(w, int) and w != s for w, s in pairs):
+            spelt = str(wanted).replace("'", "")
+            raise ArrayError(f"{name} must have shape {spelt}, not {shape}")
+        for extent in (s for w, s in pairs if not isinstance(w, int)):
+            if setter and extent != size:
+                raise ArrayError(f'{setter} makes "?" {size}, but {name} makes it {extent}')
+            size, setter = extent, name
+    return size
+
+
+def check_output(name: str, out: Any, others: Mapping[str, Array]) -> Array:
+    if not isinstance(out, np.ndarray):
+        raise ArrayError(f"{name} must be a NumPy array, not {type(out).__name__}")
+    check_dtype(name, out.dtype)
+    if not out.flags.writeable:
+        raise ArrayError(f"{name} is read-only")
+    if not (out.flags.c_contiguous and out.flags.aligned):
+        raise ArrayError(f"{name} must be contiguous and aligned")
+    for other, array in others.items():
+        if np.may_share_memory(out, array) and np.shares_memory(out, array):
+            raise ArrayError(f"{name} overlaps {other}")
+    return out

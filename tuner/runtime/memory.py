@@ -1,0 +1,31 @@
+"""Memory for kernels."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tuner.codegen.program import Buffer
+from tuner.core.op import Array
+
+ALIGNMENT = 64  # a cache line, and the widest vector
+
+
+def aligned_empty(shape: Sequence[int]) -> Array:
+    raw = np.empty(math.prod(shape) * 4 + ALIGNMENT, np.uint8)
+    return np.ndarray(tuple(shape), np.float32, raw, -address_of(raw) % ALIGNMENT)
+
+
+def aligned_copy(array: Array) -> Array:
+    copy = aligned_empty(array.shape)
+    copy[...] = array
+    return copy
+
+
+def address_of(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def shape_of(buffer: Buffer, size: int = 0) -> tuple[int, ...]:
+    """A buffer's shape, given the run-time size."""
+    return tuple(extent if isinstance(extent, int) else size for extent in buffer.shape)

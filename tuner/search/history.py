@@ -1,0 +1,31 @@
+"""What a search has proposed and been told."""
+
+from collections.abc import Hashable
+
+from tuner.core.space import Config, config_key
+
+
+class History:
+    def __init__(self) -> None:
+        self._seen: set[Hashable] = set()
+        self._results: dict[Hashable, tuple[Config, float | None]] = {}
+
+    def __contains__(self, config: Config) -> bool:
+        """Whether a config has been proposed or measured."""
+        return config_key(config) in self._seen
+
+    def reserve(self, config: Config) -> None:
+        self._seen.add(config_key(config))
+
+    def record(self, config: Config, seconds: float | None) -> None:
+        """A config's latest result replaces any earlier one."""
+        self.reserve(config)
+        self._results[config_key(config)] = config, seconds
+
+    @property
+    def results(self) -> list[tuple[Config, float | None]]:
+        return list(self._results.values())
+
+    def fastest(self, count: int) -> list[tuple[Config, float]]:
+        timed = [(config, seconds) for config, seconds in self.results if seconds is not None]
+        return sorted(timed, key=lambda result: result[1])[:count]

@@ -1,0 +1,136 @@
+"""The tuning loop for one workload: search until the budget ends, then hold a final round."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from tuner.core.errors import ConfigError, TuningError
+from tuner.core.schedule import key_for
+from tuner.core.space import Config, config_key
+from tuner.core.store import Store
+from tuner.core.trial import Trial
+from tuner.measure.measurer import Measurer
+from tuner.search.budget import Budget
+from tuner.search.result import Result, State
+from tuner.search.search import Search
+from tuner.templates.catalog import Catalog
+
+_BATCH = 4  # trials between two fits of the model
+_FINALISTS = 4  # beside the default and the log's best
+_FINAL_SECONDS = 0.4
+_CUTOFF = 1.5  # times the best, past which a candidate gets no more samples
+_HOPELESS = 8  # failures with no success
+
+
+class TuningLoop:
+    def __init__(
+        self,
+        catalog: Catalog,
+        search: Search,
+        measurer: Measurer,
+        log: Store,
+        report: Callable[[Result], None],
+    ) -> None:
+        self.result = Result(catalog.workload, catalog.target)
+        self._catalog = catalog
+        self._search = search
+        self._measurer = measurer
+        self._log = log
+        self._report = report
+        self._first_failure: Trial | None = None
+        self._trial_seconds = 0.0
+
+    def run(self, budget: Budget) -> Result:
+        self._started = time.monotonic()
+        if not self._catalog.workload.is_empty:
+            self._enter("searching")
+            favourites = self._recall()
+            self._explore(budget, [c for c in favourites if c not in self._search.history])
+            self._enter("comparing")
+            self._settle(favourites)
+        self._enter("done")
+        return self.result
+
+    def _recall(self) -> list[Config]:
+        """Tell the search what the log knows. Returns the log's best, if valid, and the default."""
+        catalog, key = self._catalog, key_for(self._catalog.workload, self._catalog.target)
+        for trial in self._log.trials(key):
+            if trial.template_version == catalog.version(trial.config):
+                with suppress(ConfigError):
+                    self._search.tell(catalog.check(trial.config), trial.latency)
+        favourites = [catalog.default]
+        if record := self._log.record(key):
+            with suppress(ConfigError):
+                favourites.insert(0, catalog.carry_over(record.config))
+        return _distinct(favourites)
+
+    def _explore(self, budget: Budget, first: list[Config]) -> None:
+        result, batch = self.result, first
+        while not self._is_spent(budget):
+            room = int(min(_BATCH, budget.trials_left(result.trials)))
+            batch = batch[:room] or self._search.ask(room)
+            if not batch:
+                return
+            cutoff = result.latency and result.latency * _CUTOFF
+            began = time.monotonic()
+            for trial in self._measurer.measure(self._catalog, batch, cutoff):
+                self._log.add_trial(trial)
+                self._search.tell(trial.config, trial.latency)
+                self._count(trial, time.monotonic() - began)
+                if self._is_spent(budget):
+                    return
+                began = time.monotonic()
+            batch = []
+
+    def _count(self, trial: Trial, seconds: float) -> None:
+        result = self.result
+        result.trials += 1
+        if trial.config == self._catalog.default:
+            result.default_latency = trial.latency
+        if trial.latency is None:
+            result.failures[trial.status] += 1
+            self._first_failure = self._first_failure or trial
+        elif result.best is None:
+            result.best = trial  # it also paid for the reference, so its time says little
+        else:
+            self._trial_seconds += (seconds - self._trial_seconds) / min(result.trials - 1, 8)
+            if trial.latency < (result.latency or 0.0):
+                result.best = trial
+        self._enter(result.state)
+        if result.failures.total() == result.trials == _HOPELESS and not self._search.best:
+            raise self._hopeless(f"the first {_HOPELESS} trials")
+
+    def _is_spent(self, budget: Budget) -> bool:
+        """The first trial always runs. After it, time is kept back for the final round."""
+        trials = self.result.trials
+        final_round = _FINAL_SECONDS + (_FINALISTS + 2) * self._trial_seconds
+        return budget.trials_left(trials) <= 0 or (
+            trials > 0 and budget.seconds_left <= final_round
+        )
+
+    def _settle(self, favourites: list[Config]) -> None:
+        default = self._catalog.default
+        fastest = [config for config, _ in self._search.history.fastest(_FINALISTS)]
+        finalists = _distinct([default, *favourites, *fastest])  # the default wins a tie
+        finals = self._measurer.compare(self._catalog, finalists, _FINAL_SECONDS)
+        self._log.settle(finals, default=finals[0])
+        verified = [trial for trial in finals if trial.latency is not None]
+        if not verified:
+            self._first_failure = finals[0]
+            raise self._hopeless("the default and every finalist")
+        self.result.best = min(verified, key=lambda trial: trial.latency or 0.0)
+        self.result.default_latency = finals[0].latency
+
+    def _hopeless(self, which: str) -> TuningError:
+        assert self._first_failure
+        cause = f"{self._first_failure.status.replace('_', ' ')}: {self._first_failure.message}"
+        return TuningError(f"{which} of {self._catalog.workload} failed; the first with {cause}")
+
+    def _enter(self, state: State) -> None:
+        self.result.state = state
+        self.result.seconds = time.monotonic() - self._started
+        self._report(self.result)
+
+
+def _distinct(configs: list[Config]) -> list[Config]:
+    return list({config_key(config): config for config in configs}.values())

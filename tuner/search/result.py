@@ -1,0 +1,56 @@
+"""What tuning one workload has found: so far while it runs, and in the end."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tuner.core.space import Config
+from tuner.core.target import ResolvedTarget
+from tuner.core.trial import Status, Trial
+from tuner.core.workload import Workload
+
+State = Literal["waiting", "searching", "comparing", "done"]
+
+
+@dataclass
+class Result:
+    """Times are in seconds. An empty workload has nothing to tune, and so no `best` trial."""
+
+    workload: Workload
+    target: ResolvedTarget
+    state: State = "waiting"
+    best: Trial | None = None
+    default_latency: float | None = None
+    trials: int = 0  # of this run's search; the final round is not counted
+    failures: Counter[Status] = field(default_factory=Counter)
+    seconds: float = 0.0
+
+    @property
+    def config(self) -> Config | None:
+        return self.best.config if self.best else None
+
+    @property
+    def latency(self) -> float | None:
+        return self.best.latency if self.best else None
+
+    @property
+    def speedup(self) -> float | None:
+        """The default's time over the best's."""
+        return (
+            self.default_latency / self.latency if self.default_latency and self.latency else None
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "workload": self.workload.to_dict(),
+            "device": self.target.device.name,
+            "threads": self.target.threads,
+            "state": self.state,
+            "config": self.config,
+            "latency": self.latency,
+            "default_latency": self.default_latency,
+            "speedup": self.speedup,
+            "trials": self.trials,
+            "failures": dict(self.failures),
+            "seconds": self.seconds,
+        }

@@ -1,0 +1,12 @@
+"""Ways to choose the next configs. A new one is a file here, and a line in `STRATEGIES`."""
+
+from tuner.search.strategies.grid import GridStrategy
+from tuner.search.strategies.model_guided import ModelGuidedStrategy
+from tuner.search.strategies.strategy import Strategy
+from tuner.search.strategies.uniform import RandomStrategy
+
+STRATEGIES: dict[str, type[Strategy]] = {
+    "xgboost": ModelGuidedStrategy,
+    "random": RandomStrategy,
+    "grid": GridStrategy,
+}

@@ -1,0 +1,42 @@
+"""A cost model ranks random configs and neighbours of the best; a share stays random."""
+
+from collections.abc import Iterable, Iterator
+
+from tuner.core.space import Config, config_key
+from tuner.search.cost_model import CostModel
+from tuner.search.strategies.uniform import RandomStrategy
+
+_WARM_UP = 6  # results before the model is asked
+_RANDOM_SHARE = 0.1
+_DRAWS = 200
+_PARENTS = 5
+_NEIGHBOURS = 30  # of each parent
+
+
+class ModelGuidedStrategy(RandomStrategy):
+    def propose(self) -> Iterator[Config]:
+        at_random = super().propose()
+        if len(self.history.results) >= _WARM_UP and self.history.fastest(1):
+            for config in self._ranked():
+                if self.rng.random() < _RANDOM_SHARE and (lucky := next(at_random, None)):
+                    yield lucky
+                if config not in self.history:
+                    yield config
+        yield from at_random
+
+    def _ranked(self) -> list[Config]:
+        model = CostModel(self.space, self.history.results, seed=self.rng.getrandbits(31))
+        parents = [config for config, _ in self.history.fastest(_PARENTS)]
+        drawn = [self.space.draw(self.rng) for _ in range(_DRAWS)]
+        ranked = model.rank(self._new([*drawn, *self._neighbours(parents)]))
+        # A second step, from the model's own favourites, reaches configs two changes away.
+        return model.rank(self._new([*ranked[: _DRAWS // 4], *self._neighbours(ranked[:_PARENTS])]))
+
+    def _neighbours(self, parents: list[Config]) -> list[Config]:
+        return [
+            self.space.mutate(parent, self.rng) for parent in parents for _ in range(_NEIGHBOURS)
+        ]
+
+    def _new(self, configs: Iterable[Config]) -> list[Config]:
+        distinct = {config_key(config): config for config in configs}.values()
+        return [c for c in distinct if c not in self.history and self.space.is_valid(c)]

@@ -1,0 +1,24 @@
+"""The contract of a strategy."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from tuner.core.space import Config, Space
+from tuner.search.history import History
+
+
+class Strategy(ABC):
+    """It draws on `rng` alone, so that a seed and the same results give the same proposals."""
+
+    def __init__(self, space: Space, history: History, rng: random.Random) -> None:
+        self.space = space
+        self.history = history
+        self.rng = rng
+
+    @abstractmethod
+    def propose(self) -> Iterator[Config]:
+        """Valid configs that are not in the history, best first, until the space has no more.
+
+        The caller takes a few, reserving each before it takes the next.
+        """

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from datetime import UTC
 from typing import Any, Self
 
-from sqlalchemy import Connection, Table, delete, func, select
+from sqlalchemy import Connection, Table, case, delete, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 from tuner.core.device import Device
@@ -52,10 +52,13 @@ class Log:
     def add_trial(self, trial: Trial) -> None:
         with self._database.writing() as connection:
             if _store(connection, trial) and trial.latency is not None:
-                is_outdated = (schedules.c.template == trial.config["template"]) & (
-                    schedules.c.template_version < trial.template_version
+                # Between two versions of one template the newer wins, whatever their times.
+                is_other_version = (schedules.c.template == trial.config["template"]) & (
+                    schedules.c.template_version != trial.template_version
                 )
-                _crown(connection, trial, when=is_outdated | (schedules.c.latency > trial.latency))
+                is_newer = schedules.c.template_version < trial.template_version
+                is_faster = schedules.c.latency > trial.latency
+                _crown(connection, trial, when=case((is_other_version, is_newer), else_=is_faster))
 
     def settle(self, finals: Sequence[Trial], default: Trial) -> None:
         with self._database.writing() as connection:

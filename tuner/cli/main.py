@@ -47,7 +47,11 @@ def main() -> None:
     """Exits 2 for bad input, 1 for any other failure, and 130 after Ctrl-C."""
     warnings.showwarning = _show_warning
     try:
-        app(prog_name="tuner")
+        sys.exit(app(prog_name="tuner", standalone_mode=False))
+    except typer.TyperException as error:
+        message = error.format_message()  # with no arguments at all, the help
+        print(message if message.startswith("Usage:") else f"error: {message}", file=sys.stderr)
+        sys.exit(error.exit_code)
     except TunerError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

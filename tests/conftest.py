@@ -1,0 +1,36 @@
+import dataclasses
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import tuner
+from tuner.core.device import INSTRUCTION_SETS
+from tuner.runtime.devices import resolve
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# This host's instructions with the shape of other CPUs' vector units, which LLVM makes do for.
+_HOST = tuner.devices()[0].instruction_set
+INSTRUCTION_SETS["wide"] = dataclasses.replace(_HOST, lanes=16, registers=32, has_masks=True)
+INSTRUCTION_SETS["narrow"] = dataclasses.replace(_HOST, lanes=4, registers=16, has_masks=False)
+
+
+@pytest.fixture(autouse=True)
+def db(tmp_path, monkeypatch):
+    """Each test has its own default log and locks."""
+    path = tmp_path / "tuning.db"
+    monkeypatch.setenv("TUNER_DB", str(path))
+    monkeypatch.setenv("TUNER_LOCK_DIR", str(tmp_path / "locks"))
+    return path
+
+
+@pytest.fixture
+def target():
+    return resolve(tuner.Target("cpu", threads=1))

@@ -1,0 +1,129 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from sqlalchemy import create_engine
+
+import tuner
+from tests.support import make_trial, python
+from tuner.core.schedule import key_for
+from tuner.db.models import REVISION, metadata
+from tuner.db.schema import MIGRATIONS
+
+WORKLOAD = tuner.Workload("dense", m=8, n=64, k=32)
+
+
+@pytest.fixture
+def log(db, target):
+    with tuner.Log(db) as log:
+        log.add_device(target.device)
+        yield log
+
+
+@pytest.fixture
+def key(target):
+    return key_for(WORKLOAD, target)
+
+
+def test_trial_comes_back_whole_and_storing_it_twice_is_harmless(log, target, key):
+    trial = make_trial(WORKLOAD, target, 1e-3, message="'); DROP TABLE trials; --", job="job")
+    log.add_trial(trial)
+    log.add_trial(trial)
+    assert log.trials(key) == [trial]
+    assert log.devices() == [target.device]
+
+
+def test_best_follows_trials_as_they_arrive(log, target, key):
+    log.add_trial(make_trial(WORKLOAD, target, None))
+    assert log.record(key) is None
+    trials = [make_trial(WORKLOAD, target, seconds) for seconds in (3.0, 1.0, None, 2.0)]
+    for trial in trials:
+        log.add_trial(trial)
+    assert (log.record(key).trial, log.record(key).settled) == (trials[1].id, False)
+
+
+def test_latest_final_round_wins_over_the_lowest_time_ever(log, target, key):
+    lucky = make_trial(WORKLOAD, target, 1.0, {"rows": 1})
+    log.add_trial(lucky)
+    finals = [
+        make_trial(WORKLOAD, target, s, {"rows": rows})
+        for s, rows in ((6.0, 6), (5.0, 1), (4.0, 2))
+    ]
+    log.settle(finals, default=finals[0])
+    log.add_trial(lucky)  # delivered again
+    record = log.record(key)
+    assert (record.config.rows, record.latency, record.default_latency) == (2, 4.0, 6.0)
+    assert record.settled
+
+
+def test_final_round_in_which_all_fail_leaves_no_best(log, target, key):
+    log.add_trial(make_trial(WORKLOAD, target, 1.0))
+    failed = make_trial(WORKLOAD, target, None)
+    log.settle([failed], default=failed)
+    assert log.record(key) is None
+
+
+def test_newer_template_replaces_the_best_even_if_slower(log, target, key):
+    log.add_trial(make_trial(WORKLOAD, target, 1.0, template_version=1))
+    log.add_trial(make_trial(WORKLOAD, target, 2.0, template_version=2))
+    log.add_trial(make_trial(WORKLOAD, target, 0.5, template_version=1))
+    assert log.record(key).latency == 2.0
+
+
+@pytest.mark.usefixtures("log")
+def test_migrations_build_exactly_the_models(db):
+    assert ScriptDirectory(str(MIGRATIONS)).get_current_head() == REVISION
+    with create_engine(f"sqlite:///{db}").connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+
+
+def test_reading_creates_no_log(db):
+    assert tuner.Log(db).records() == []
+    assert not db.exists()
+
+
+def test_path_and_url_name_the_same_log(tmp_path, target):
+    path = tmp_path / "new folder" / "a log.db"
+    tuner.Log(path).add_device(target.device)
+    assert tuner.Log(f"sqlite:///{path}").devices() == [target.device]
+
+
+def execute(path, statement):
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute(statement)
+
+
+def from_the_future(path):
+    tuner.Log(path).add_device(tuner.devices()[0])
+    execute(path, "UPDATE alembic_version SET version_num = '9999'")
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda path: path.write_text("some notes\n" * 50), "file is not a database"),
+        (lambda path: execute(path, "CREATE TABLE customers (name)"), "not a tuner log"),
+        (from_the_future, "written by a newer tuner"),
+    ],
+)
+def test_foreign_file_is_refused_and_left_unchanged(db, target, make, message):
+    make(db)
+    before = db.read_bytes()
+    with pytest.raises(tuner.LogError, match=message):
+        tuner.Log(db).add_device(target.device)
+    assert db.read_bytes() == before
+
+
+def test_processes_may_create_and_write_one_log_at_once(db):
+    script = (
+        "import tuner; from tests.support import make_trial, cpu_with\n"
+        "log, target = tuner.Log(), cpu_with('sse2'); log.add_device(target.device)\n"
+        "workload = tuner.Workload('dense', m=1, n=1, k=1)\n"
+        "for _ in range(10): log.add_trial(make_trial(workload, target, 1.0))"
+    )
+    writers = [python("-c", script) for _ in range(4)]
+    assert [writer.communicate()[1] for writer in writers] == [""] * 4
+    assert sum(tuner.Log(db).trial_counts().values()) == 40

@@ -1,0 +1,114 @@
+import os
+import signal
+import threading
+
+import pytest
+
+import tests.plugins.faulty  # noqa: F401
+import tuner
+from tests.support import children_of, is_running, python, wait_until
+from tuner.measure import local
+from tuner.measure.local import LocalMeasurer
+from tuner.measure.locks import exclusive_cores, lock_folder
+from tuner.runtime.host import allowed_cores
+from tuner.templates.catalog import Catalog
+
+
+def candidates(target, *behaviours):
+    catalog = Catalog(tuner.Workload("double", behaviours=behaviours), target)
+    return catalog, [tuner.Config(template="faulty", behaviour=name) for name in behaviours]
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "status", "message"),
+    [
+        ("crash", "crash", "Segmentation fault"),
+        ("hang", "timeout", "no result within 3 s"),
+        ("wrong", "wrong_result", "64 of 64 elements are wrong; y[0] is"),
+        ("unwritten", "wrong_result", "y[63] was left or made from poison"),
+        ("accumulates", "wrong_result", "poison"),
+        ("overrun", "wrong_result", "wrote outside y"),
+        ("underrun", "wrong_result", "wrote outside y"),
+        ("writes_packed", "crash", "Segmentation fault"),
+        ("reads_past_input", "crash", "Segmentation fault"),
+        ("raises", "compile_error", "ZeroDivisionError: a bug in the template"),
+        ("prints", "ok", ""),
+    ],
+)
+def test_fault_is_named_and_the_next_candidate_is_measured(target, behaviour, status, message):
+    with LocalMeasurer(timeout=3) as measurer:
+        faulty, fine = measurer.measure(*candidates(target, behaviour, "fine"))
+    assert faulty.status == status
+    assert message in faulty.message
+    assert (faulty.latency is None) == (status != "ok")
+    assert fine.status == "ok"
+    assert len(fine.samples) >= 3
+
+
+def test_config_outside_the_space_is_invalid(target):
+    catalog, _ = candidates(target, "fine")
+    with LocalMeasurer() as measurer:
+        (trial,) = measurer.measure(catalog, [tuner.Config(template="faulty", behaviour="other")])
+    assert trial.status == "invalid"
+    assert "behaviour must be one of" in trial.message
+
+
+def test_clear_loser_is_cut_short(target):
+    with LocalMeasurer() as measurer:
+        (trial,) = measurer.measure(*candidates(target, "slow"), cutoff=1e-9)
+    assert (trial.status, trial.phase, len(trial.samples)) == ("ok", "cut_short", 1)
+
+
+def test_final_round_goes_on_without_a_finalist_that_crashes(target):
+    with LocalMeasurer() as measurer:
+        slow, crashed, fine = measurer.compare(*candidates(target, "slow", "crash", "fine"), 0.05)
+    assert [trial.status for trial in (slow, crashed, fine)] == ["ok", "crash", "ok"]
+    assert len(slow.samples) == len(fine.samples) >= 3
+    assert {slow.phase, crashed.phase, fine.phase} == {"final"}
+
+
+def test_child_is_replaced_after_so_many_uses_and_gone_at_the_end(target, monkeypatch):
+    monkeypatch.setattr(local, "_CANDIDATES_A_PROCESS", 2)
+    catalog, configs = candidates(target, "fine")
+    before = set(children_of(os.getpid()))
+    with LocalMeasurer() as measurer:
+        trials = measurer.measure(catalog, configs * 3)
+        first, second, third = (set(children_of(os.getpid())) - before for _ in trials)
+    assert first == second != third
+    assert set(children_of(os.getpid())) == before
+
+
+def test_hanging_child_dies_with_its_parent():
+    script = (
+        "import tuner, tests.plugins.faulty\n"
+        "workload = tuner.Workload('double', behaviours=['fine', 'hang'])\n"
+        "report = lambda result: result.trials and print(flush=True)\n"
+        "tuner.tune(workload, tuner.Target(threads=1), timeout=200, progress=report)"
+    )
+    with python("-c", script) as parent:
+        parent.stdout.readline()
+        (child,) = children_of(parent.pid)
+        parent.send_signal(signal.SIGKILL)
+    assert wait_until(lambda: not is_running(child), seconds=10)
+
+
+def test_measurement_waits_for_its_cores_without_timing_out(target):
+    trials = []
+
+    def measure():
+        with LocalMeasurer(timeout=1.5) as measurer:
+            trials.extend(measurer.measure(*candidates(target, "fine")))
+
+    waiting = threading.Thread(target=measure)
+    with exclusive_cores(len(allowed_cores()), lock_folder()):
+        waiting.start()
+        waiting.join(2.5)
+        assert not trials
+    waiting.join()
+    assert trials[0].status == "ok"
+
+
+@pytest.mark.skipif(len(allowed_cores()) < 2, reason="needs two cores")
+def test_two_measurements_take_different_cores():
+    with exclusive_cores(1, lock_folder()) as one, exclusive_cores(1, lock_folder()) as other:
+        assert one != other

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
+
+import tuner
+from tests import strategies
+from tests.support import random_inputs, workload_list
+
+
+def pytorch(workload, x, weight=None, bias=None):
+    if workload.op == "dense":
+        return activate(workload, functional.linear(x, weight, bias))
+    is_last = workload.layout.endswith("C")
+    x = x.movedim(-1, 1) if is_last else x
+    if workload.op == "group_conv2d":
+        top, left, bottom, right = workload.padding
+        x = functional.pad(x, (left, right, top, bottom))
+        geometry = (workload.stride, 0, workload.dilation, workload.groups)
+        y = activate(workload, functional.conv2d(x, weight, bias, *geometry))
+    else:
+        y = getattr(functional, f"{workload.op}{x.ndim - 2}d")(x.contiguous(), workload.output_size)
+    return y.movedim(1, -1) if is_last else y
+
+
+def activate(workload, y):
+    return y if workload.activation == "none" else getattr(functional, workload.activation)(y)
+
+
+def assert_agrees(workload, inputs):
+    (ours,) = workload.fields.expected(*inputs.values())
+    theirs = pytorch(workload, *(torch.from_numpy(array).double() for array in inputs.values()))
+    assert ours.shape == theirs.shape == workload.fields.outputs()["y"]
+    np.testing.assert_allclose(ours, theirs.numpy(), rtol=1e-9, atol=1e-11)
+
+
+@pytest.mark.parametrize("description", workload_list("must_work"), ids=lambda case: case["name"])
+def test_reference_agrees_with_pytorch(description):
+    workload = tuner.Workload.from_dict(description)
+    assert_agrees(workload, random_inputs(workload))
+
+
+@settings(max_examples=200)
+@given(strategies.workloads)
+def test_reference_agrees_with_pytorch_on_any_shape(workload):
+    assert_agrees(workload, random_inputs(workload))
+
+
+@given(strategies.pools())
+def test_nan_in_a_window_gives_nan(workload):
+    inputs = random_inputs(workload)
+    inputs["x"].flat[::37] = np.nan
+    assert_agrees(workload, inputs)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_same_padding_is_pytorchs():
+    workload = tuner.Workload(
+        "group_conv2d",
+        input=[1, 2, 9, 8],
+        out_channels=2,
+        kernel=[4, 2],
+        dilation=[1, 3],
+        padding="same",
+    )
+    inputs = random_inputs(workload)
+    tensors = (torch.from_numpy(array).double() for array in inputs.values())
+    theirs = functional.conv2d(*tensors, padding="same", dilation=(1, 3))
+    np.testing.assert_allclose(workload.fields.expected(*inputs.values())[0], theirs, atol=1e-12)
+
+
+@settings(max_examples=30)
+@given(strategies.dense() | strategies.convolutions())
+def test_flop_count_is_pytorchs(workload):
+    with FlopCounterMode(display=False) as counter:
+        pytorch(workload, *map(torch.from_numpy, random_inputs(workload).values()))
+    assert workload.fields.flops() == counter.get_total_flops()
+
+
+def test_pool_counts_each_element_of_each_window():
+    workload = tuner.Workload("adaptive_avg_pool", input=[2, 3, 5, 4], output_size=[3, 2])
+    assert workload.fields.flops() == 2 * 3 * (2 + 3 + 2) * (2 + 2)

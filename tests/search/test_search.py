@@ -1,0 +1,80 @@
+"""One suite for every strategy."""
+
+import statistics
+
+import pytest
+
+import tuner
+from tuner.search.strategies import STRATEGIES
+
+every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
+BOWL = tuner.Space({name: range(12) for name in "abcde"})
+
+
+def bowl(config):
+    return None if config.a == 11 else 1 + sum((value - 7) ** 2 for value in config.values()) / 10
+
+
+def run(space, strategy, trials, seed=0, measure=bowl):
+    search, asked = tuner.Search(space, strategy, seed), []
+    while len(asked) < trials and (configs := search.ask(4)):
+        for config in configs:
+            search.tell(config, measure(config))
+        asked += configs
+    return search, asked
+
+
+@every_strategy
+def test_each_valid_config_is_asked_once_and_then_none(strategy):
+    space = tuner.Space({"a": range(7), "b": range(7)}, lambda config: config.a != config.b)
+    search, asked = run(space, strategy, trials=1000)
+    assert sorted((c.a, c.b) for c in asked) == [(c.a, c.b) for c in space]
+    assert search.best[1] == min(map(bowl, space))
+
+
+@every_strategy
+def test_same_seed_gives_the_same_trials(strategy):
+    assert run(BOWL, strategy, 24, seed=3)[1] == run(BOWL, strategy, 24, seed=3)[1]
+
+
+@every_strategy
+def test_huge_space_is_never_enumerated(strategy):
+    checked = []
+    space = tuner.Space({name: range(10) for name in "abcdefghij"}, lambda c: not checked.append(c))
+    assert len(run(space, strategy, 20)[1]) == 20
+    assert len(checked) < 20_000
+
+
+@every_strategy
+def test_config_told_beforehand_is_not_asked(strategy):
+    search = tuner.Search(tuner.Space({"a": [1, 2]}), strategy)
+    search.tell({"a": 1}, 0.5)
+    assert search.ask(5) == [{"a": 2}]
+
+
+@every_strategy
+def test_search_goes_on_when_everything_fails(strategy):
+    search, asked = run(BOWL, strategy, 20, measure=lambda config: None)
+    assert (len(asked), search.best) == (20, None)
+
+
+def test_cost_model_beats_random_search():
+    def typical_best(strategy):
+        return statistics.mean(run(BOWL, strategy, 80, seed)[0].best[1] for seed in range(3))
+
+    assert typical_best("xgboost") < 1.3 < 1.6 < typical_best("random")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: tuner.Search(BOWL, "xgbost"), "did you mean 'xgboost'"),
+        (lambda: tuner.Search({"a": [1]}), "must be a tuner.Space"),
+        (lambda: tuner.Search(BOWL).ask(-1), "count must be"),
+        (lambda: tuner.Search(BOWL).tell({"a": 1}, 1.0), "no value for 'b'"),
+        (lambda: tuner.Search(BOWL).tell(next(iter(BOWL)), float("nan")), "positive number"),
+    ],
+)
+def test_mistake_is_named(mistake, message):
+    with pytest.raises(tuner.InputError, match=message):
+        mistake()

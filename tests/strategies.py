@@ -1,0 +1,65 @@
+"""Hypothesis strategies for small workloads of every kind."""
+
+from hypothesis import strategies as st
+
+import tuner
+from tuner.ops.weighted import ACTIVATIONS
+
+
+def _epilogue(draw):
+    return {"bias": draw(st.booleans()), "activation": draw(st.sampled_from(list(ACTIVATIONS)))}
+
+
+def _pair(draw, least, most):
+    return [draw(st.integers(least, most)) for _ in range(2)]
+
+
+@st.composite
+def dense(draw):
+    m, n, k = (draw(st.integers(1, most)) for most in (40, 140, 260))
+    return tuner.Workload("dense", m=m, n=n, k=k, **_epilogue(draw))
+
+
+@st.composite
+def convolutions(draw):
+    groups = draw(st.sampled_from([1, 2, 3, 5, 8, 19]))
+    channels = st.sampled_from([1, 1, 2, 3, 4, 8, 9, 20])
+    inputs, outputs = groups * draw(channels), groups * draw(channels)
+    kernel, dilation = _pair(draw, 1, 5), _pair(draw, 1, 3)
+    padding = [*_pair(draw, 0, 4), *_pair(draw, 0, 4)]
+    size = [
+        max((kernel[axis] - 1) * dilation[axis] + 1 - sum(padding[axis::2]), 1)
+        + draw(st.integers(0, (8, 36)[axis]))
+        for axis in range(2)
+    ]
+    layout, batch = draw(st.sampled_from(["NCHW", "NHWC"])), draw(st.integers(1, 2))
+    return tuner.Workload(
+        "group_conv2d",
+        input=[batch, inputs, *size] if layout == "NCHW" else [batch, *size, inputs],
+        out_channels=outputs,
+        kernel=kernel,
+        stride=_pair(draw, 1, 3),
+        dilation=dilation,
+        padding=padding,
+        groups=groups,
+        layout=layout,
+        **_epilogue(draw),
+    )
+
+
+@st.composite
+def pools(draw):
+    rank = draw(st.integers(1, 3))
+    size = [draw(st.integers(1, (150, 30, 10)[rank - 1])) for _ in range(rank)]
+    batch, channels, axes = draw(st.integers(1, 2)), draw(st.integers(1, 70)), "DHW"[-rank:]
+    is_last = draw(st.booleans())
+    return tuner.Workload(
+        draw(st.sampled_from(["adaptive_avg_pool", "adaptive_max_pool"])),
+        input=[batch, *size, channels] if is_last else [batch, channels, *size],
+        output_size=[draw(st.sampled_from([1, 1, 2, 3, 5, 7, 12, None])) for _ in range(rank)],
+        layout=f"N{axes}C" if is_last else f"NC{axes}",
+    )
+
+
+FAMILIES = {"dense": dense(), "conv": convolutions(), "pool": pools()}
+workloads = st.one_of(*FAMILIES.values())

@@ -1,0 +1,92 @@
+"""Helpers that several test modules share."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import tuner
+from tuner.core.target import ResolvedTarget
+from tuner.core.trial import Status
+from tuner.templates.catalog import Catalog
+
+ROOT = Path(__file__).parent.parent
+
+
+def workload_list(name):
+    return json.loads((ROOT / "tests" / "workloads" / f"{name}.json").read_text())
+
+
+def cpu_with(isa, threads=1):
+    return ResolvedTarget(dataclasses.replace(tuner.devices()[0], isa=isa), threads)
+
+
+def random_inputs(workload, seed=0):
+    return workload.fields.random_inputs(np.random.default_rng(seed))
+
+
+def assert_right(workload, inputs, actual):
+    (expected,) = workload.fields.expected(*inputs.values())
+    assert actual.shape == expected.shape
+    assert (np.abs(actual - expected) <= workload.fields.tolerance(expected)).all()
+
+
+def make_trial(workload, target, seconds, knobs=None, **fields):
+    """A trial of the default config, or of it with other `knobs`. No seconds means a crash."""
+    catalog = Catalog(workload, target)
+    defaults = {
+        "workload": workload.identity(),
+        "device": target.device.name,
+        "threads": target.threads,
+        "config": tuner.Config(catalog.default, **(knobs or {})),
+        "status": Status.OK if seconds else Status.CRASH,
+        "samples": (seconds,) if seconds else (),
+        "template_version": catalog.version(catalog.default),
+    }
+    return tuner.Trial(**(defaults | fields))
+
+
+def python(*arguments, **options):
+    """Start Python with the tests' plug-ins on its path."""
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | options.pop("env", {}),
+        **({"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options),
+    )
+
+
+def run_python(*arguments, **options):
+    with python(*arguments, **options) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=240)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+
+def run_tuner(*arguments, **options):
+    return run_python("-m", "tuner", *arguments, **options)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return result
+
+
+def children_of(pid):
+    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False

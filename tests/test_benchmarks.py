@@ -1,0 +1,19 @@
+import json
+
+from tests.support import run_python
+
+CONV = {"op": "group_conv2d", "out_channels": 8, "kernel": 3, "padding": 1, "groups": 2}
+WORKLOADS = [
+    {"op": "dense", "m": 4, "n": 16, "k": 8, "bias": True},
+    CONV | {"input": [1, 6, 6, 8], "layout": "NHWC"},
+    CONV | {"input": [1, 8, 6, 6]},
+    {"op": "adaptive_max_pool", "input": [1, 13, 13, 8], "output_size": 6, "layout": "NHWC"},
+]
+
+
+def test_kernel_benchmark_checks_and_races_every_peer(tmp_path):
+    path = tmp_path / "small.json"
+    path.write_text(json.dumps(WORKLOADS))
+    result = run_python("-m", "benchmarks.kernels", path, "--trials", 1)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count(" us ") + result.stdout.count(" ms ") == 4 + 4 + 4 + 3

@@ -1,5 +1,6 @@
 """The `tuner` command: its subcommands, and how errors become exit codes."""
 
+import io
 import sys
 import warnings
 from typing import Annotated, Any
@@ -46,6 +47,8 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
 def main() -> None:
     """Exits 2 for bad input, 1 for any other failure, and 130 after Ctrl-C."""
     warnings.showwarning = _show_warning
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a label in an ASCII locale
     try:
         sys.exit(app(prog_name="tuner", standalone_mode=False))
     except typer.TyperException as error:

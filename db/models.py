@@ -42,6 +42,8 @@ trials = Table(
     Column("phase", String(20), nullable=False),
     Column("latency", Double),
     Column("samples", JSON, nullable=False),
+    Column("cold_cache", Boolean, nullable=False),
+    Column("report", JSON, nullable=False),
     Column("message", Text, nullable=False),
     Column("job", String(64), nullable=False),
     Column("worker", Text, nullable=False),

@@ -9,22 +9,28 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
+from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
+from tuner.codegen.program import Program
 from tuner.core.device import Device
-from tuner.core.errors import ConfigError
+from tuner.core.errors import ConfigError, DeviceError, TunerError
 from tuner.core.target import ResolvedTarget
 from tuner.core.trial import Status
 from tuner.core.workload import Workload
-from tuner.measure.cpu_bench import CpuBench, Timer
+from tuner.measure.bench import Report, Timer
+from tuner.measure.cpu_bench import CpuBench
+from tuner.measure.cuda_bench import CudaBench
 from tuner.measure.oracle import Oracle, WrongResultError
 from tuner.templates.catalog import Catalog
 
 _SAMPLE_SECONDS = 1e-3  # long enough to hide the clock and the call into the native loop
 _TRIAL_SECONDS = 8e-3
 _FEWEST_SAMPLES = 3
-_MOST_CALLS = 1_000_000
+_MOST_SAMPLES = 9
+_KEPT_PROGRAMS = 32
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
@@ -32,27 +38,44 @@ class Session:
     """Each public method is a request."""
 
     def prepare(
-        self, workload: dict[str, Any], device: dict[str, Any], threads: int, modules: list[str]
+        self, workload: dict[str, Any], target: dict[str, Any], cold_cache: bool, modules: list[str]
     ) -> None:
         for module in modules:
             import_module(module)
-        target = ResolvedTarget(Device.from_dict(device), threads)
-        self.clear()
-        self._catalog = Catalog(Workload.from_dict(workload), target)
-        self._bench = CpuBench(Oracle(self._catalog.workload.fields), target)
+        vars(self).clear()  # the last workload's memory goes before this one's comes
+        resolved = ResolvedTarget(Device.from_dict(target.pop("device")), **target)
+        self._catalog = Catalog(Workload.from_dict(workload), resolved)
+        self._program = lru_cache(_KEPT_PROGRAMS)(self._generate)
+        bench = CudaBench if resolved.device.gpu else CpuBench
+        self._bench = bench(Oracle(self._catalog.workload.fields), resolved, cold_cache)
 
     def clear(self) -> None:
         self._loaded: list[tuple[Timer, int]] = []
 
-    def load(self, config: dict[str, Any]) -> int:
-        """Build, verify and warm up a candidate. Returns its number."""
-        timer = self._bench.load(self._catalog.program(self._catalog.check(config)))
+    def compile_ahead(self, configs: list[dict[str, Any]]) -> None:
+        """A config that fails here fails again when it is loaded, where it gets the blame."""
+        for config in configs:
+            with suppress(TunerError):
+                self._bench.compile_ahead([self._program(json.dumps(config))])
+
+    def reports(self, configs: list[dict[str, Any]]) -> list[Report]:
+        self.compile_ahead(configs)
+        reports: list[Report] = [{} for _ in configs]
+        for config, report in zip(configs, reports, strict=True):
+            with suppress(TunerError):
+                report |= self._bench.report(self._program(json.dumps(config)))
+        return reports
+
+    def load(self, config: dict[str, Any]) -> tuple[int, Report]:
+        """Build, verify and warm up a candidate. Returns its number, and the compiler's report."""
+        program = self._program(json.dumps(config))
+        timer, most = self._bench.load(program), self._bench.most_calls
         calls, seconds = 1, timer(1)
-        while calls * seconds < _SAMPLE_SECONDS / 2 and calls < _MOST_CALLS:
-            calls = min(math.ceil(_SAMPLE_SECONDS / max(seconds, 1e-9)), _MOST_CALLS)
+        while calls * seconds < _SAMPLE_SECONDS / 2 and calls < most:
+            calls = min(math.ceil(_SAMPLE_SECONDS / max(seconds, 1e-9)), most)
             seconds = timer(calls)
         self._loaded.append((timer, calls))
-        return len(self._loaded) - 1
+        return len(self._loaded) - 1, self._bench.report(program)
 
     def turn(self, candidate: int) -> float:
         """One sample, once the candidate has its caches back from the one before."""
@@ -64,11 +87,16 @@ class Session:
         """A trial's samples, and whether they were cut short for being over `cutoff`."""
         timer, calls = self._loaded[candidate]
         samples = [timer(calls)]
-        while len(samples) < _FEWEST_SAMPLES or sum(samples) * calls < _TRIAL_SECONDS:
+        while len(samples) < (
+            _MOST_SAMPLES if sum(samples) * calls < _TRIAL_SECONDS else _FEWEST_SAMPLES
+        ):
             if cutoff is not None and min(samples) > cutoff:
                 return samples, True
             samples.append(timer(calls))
         return samples, False
+
+    def _generate(self, config: str) -> Program:
+        return self._catalog.program(self._catalog.check(json.loads(config)))
 
 
 def answer(session: Session, request: dict[str, Any]) -> dict[str, Any]:
@@ -78,6 +106,8 @@ def answer(session: Session, request: dict[str, Any]) -> dict[str, Any]:
         return {"status": Status.INVALID, "message": str(error)}
     except WrongResultError as error:
         return {"status": Status.WRONG_RESULT, "message": str(error)}
+    except DeviceError as error:
+        return {"status": Status.CRASH, "message": str(error)}
     except MemoryError:
         return {"status": Status.CRASH, "message": "out of memory"}
     except Exception as error:  # a template or a reference is anybody's code

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tuner.core.op import Array
-from tuner.runtime.memory import address_of
+from tuner.runtime.cpu.memory import address_of
 
 POISON = 0x7FC0DEAD  # a NaN that no arithmetic on real data makes
 

@@ -1,36 +1,37 @@
 """Measures on this machine, in a child process that is replaced whenever it may be damaged."""
 
-import math
+import dataclasses
 import os
 import socket
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from tuner.codegen.machine_code import COMPILER_VERSION
-from tuner.core.errors import InputError, TargetError, TuningError
-from tuner.core.fields import known
+from tuner.core.errors import TuningError
 from tuner.core.space import Config
 from tuner.core.trial import Phase, Status, Trial
-from tuner.measure.locks import exclusive_cores, lock_folder
+from tuner.measure.bench import Report
+from tuner.measure.fitness import check_memory, check_target, plugin_modules
+from tuner.measure.locks import exclusive, lock_folder
 from tuner.measure.process import CandidateError, ChildProcess
-from tuner.runtime.cpu import NO_OPENMP
-from tuner.runtime.devices import devices
-from tuner.runtime.host import allowed_cores
-from tuner.runtime.openmp import openmp_symbols
+from tuner.runtime.cuda.driver import cuda_version
+from tuner.runtime.cuda.gpu import gpu_for
 from tuner.templates.catalog import Catalog
 
 _CANDIDATES_A_PROCESS = 300  # LLVM's JIT keeps a little of everything that it has loaded
 _TURNS = range(3, 26)  # in a final round
-_BYTES_AN_ELEMENT = 48  # for the float64 reference, its temporaries and the guarded copies
 _SLOWEST_FLOPS = 2e8  # a candidate or reference that is slower still has hung
 
 
 class LocalMeasurer:
     """`timeout` is the seconds that one candidate may take; by default it grows with the work."""
 
-    def __init__(self, job: str = "", timeout: float | None = None) -> None:
+    def __init__(
+        self, job: str = "", timeout: float | None = None, cold_cache: bool = False
+    ) -> None:
+        self.cold_cache = cold_cache
         self._job = job
         self._timeout = timeout
         self._worker = f"{socket.gethostname()}:{os.getpid()}"
@@ -46,45 +47,35 @@ class LocalMeasurer:
         self._discard()
 
     def check(self, catalog: Catalog) -> None:
-        """Refuse what this machine cannot measure, before any time is spent."""
-        device, threads = catalog.target.device, catalog.target.threads
-        if device.name not in (local.name for local in devices()):
-            raise TargetError(f"{device.name} is not in this machine; tune on one that has it")
-        if threads > len(allowed_cores()):
-            raise TargetError(f"cannot time {threads} threads on {len(allowed_cores())} cores")
-        if threads > 1 and openmp_symbols() is None:
-            raise TargetError(f"{NO_OPENMP}; tune with threads=1")
-        op = catalog.workload.fields
-        elements = sum(math.prod(known(shape)) for shape in (op.inputs() | op.outputs()).values())
-        needed = elements * _BYTES_AN_ELEMENT
-        present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if needed > present:
-            sizes = (
-                f"{needed / 2**30:.0f} GiB of memory, and this machine has {present / 2**30:.0f}"
-            )
-            raise InputError(f"checking {catalog.workload} would take about {sizes}")
-        _plugin_modules(catalog)
+        check_target(catalog.target)
+        check_memory(catalog)
+        plugin_modules(catalog)
+
+    def reports(self, catalog: Catalog, configs: Sequence[Config]) -> list[Report] | None:
+        return self._ahead("reports", catalog, configs)  # type: ignore[no-any-return]
 
     def measure(
         self, catalog: Catalog, configs: Sequence[Config], cutoff: float | None = None
     ) -> Iterator[Trial]:
+        self._ahead("compile_ahead", catalog, configs)
         for config in configs:
             try:
                 with self._session(catalog) as child:
-                    candidate = self._load(child, catalog, config)
+                    candidate, report = self._load(child, catalog, config)
                     limit = self._limit(catalog)
                     samples, was_cut = child.call(
                         "samples", limit, candidate=candidate, cutoff=cutoff
                     )
             except CandidateError as error:
-                yield self._trial(catalog, config, error)
+                yield self._trial(catalog, config, error, Phase.SEARCH)
             else:
-                yield self._trial(
-                    catalog, config, samples, Phase.CUT_SHORT if was_cut else Phase.SEARCH
-                )
+                phase = Phase.CUT_SHORT if was_cut else Phase.SEARCH
+                yield self._trial(catalog, config, samples, phase, report)
 
     def compare(self, catalog: Catalog, configs: Sequence[Config], seconds: float) -> list[Trial]:
+        self._ahead("compile_ahead", catalog, configs)
         failures: dict[int, CandidateError] = {}
+        reports: dict[int, Report] = {}
         while True:
             samples: dict[int, list[float]] = {
                 i: [] for i in range(len(configs)) if i not in failures
@@ -93,7 +84,9 @@ class LocalMeasurer:
                 with self._session(catalog) as child:
                     candidates = {}
                     for running in samples:
-                        candidates[running] = self._load(child, catalog, configs[running])
+                        candidates[running], reports[running] = self._load(
+                            child, catalog, configs[running]
+                        )
                     deadline = time.monotonic() + seconds
                     for turn in range(_TURNS.stop):
                         if turn in _TURNS and time.monotonic() > deadline:
@@ -104,26 +97,36 @@ class LocalMeasurer:
             except CandidateError as error:
                 failures[running] = error  # the others start again, in a sound process
             else:
-                outcomes = sorted({**samples, **failures}.items())
                 return [
-                    self._trial(catalog, configs[i], outcome, Phase.FINAL)
-                    for i, outcome in outcomes
+                    self._trial(
+                        catalog, config, failures.get(i) or samples[i], Phase.FINAL, reports.get(i)
+                    )
+                    for i, config in enumerate(configs)
                 ]
+
+    def _ahead(self, method: str, catalog: Catalog, configs: Sequence[Config]) -> Any:
+        """Compile a GPU's candidates in parallel. On a CPU that would disturb the timing."""
+        if catalog.target.device.gpu:
+            with suppress(CandidateError), self._session(catalog) as child:
+                return child.call(method, self._limit(catalog) * len(configs), configs=configs)
+        return None
 
     @contextmanager
     def _session(self, catalog: Catalog) -> Iterator[ChildProcess]:
-        """A prepared child with the cores to itself. No time-out runs while it waits."""
+        """A prepared child with the device to itself. No time-out runs while it waits."""
         if self._child and (self._candidates >= _CANDIDATES_A_PROCESS or not self._child.is_alive):
             self._discard()
-        with exclusive_cores(catalog.target.threads, self._locks) as cpus:
+        with exclusive(catalog.target, self._locks) as cpus:
             child = self._child = self._child or ChildProcess()
-            child.pin(cpus)
+            if cpus:
+                child.pin(cpus)
             try:
                 self._prepare(child, catalog)
                 child.call("clear", self._limit(catalog))
                 yield child
             except CandidateError as error:
-                # A kernel that has run and gone wrong may have written anywhere.
+                # A kernel that has run and gone wrong may have written anywhere; and after an
+                # illegal access or a hang, a GPU's context is lost.
                 if error.status not in (Status.INVALID, Status.COMPILE_ERROR):
                     self._discard()
                 raise
@@ -136,18 +139,19 @@ class LocalMeasurer:
                 "prepare",
                 60 + 10 * _expected_limit(catalog),
                 workload=catalog.workload.identity(),
-                device=catalog.target.device.to_dict(),
-                threads=catalog.target.threads,
-                modules=_plugin_modules(catalog),
+                target=dataclasses.asdict(catalog.target),
+                cold_cache=self.cold_cache,
+                modules=plugin_modules(catalog),
             )
         except CandidateError as error:
             self._discard()
             raise TuningError(f"cannot prepare the check of {catalog.workload}: {error}") from None
         self._prepared = catalog
 
-    def _load(self, child: ChildProcess, catalog: Catalog, config: Config) -> int:
+    def _load(self, child: ChildProcess, catalog: Catalog, config: Config) -> tuple[int, Report]:
         self._candidates += 1
-        return int(child.call("load", self._limit(catalog), config=config))
+        candidate, report = child.call("load", self._limit(catalog), config=config)
+        return candidate, report
 
     def _limit(self, catalog: Catalog) -> float:
         return self._timeout or _expected_limit(catalog)
@@ -158,36 +162,34 @@ class LocalMeasurer:
         self._child, self._prepared, self._candidates = None, None, 0
 
     def _trial(
-        self, catalog: Catalog, config: Config, outcome: Any, phase: Phase = Phase.SEARCH
+        self,
+        catalog: Catalog,
+        config: Config,
+        outcome: Any,
+        phase: Phase,
+        report: Report | None = None,
     ) -> Trial:
-        failed = isinstance(outcome, CandidateError)
+        failed, target = isinstance(outcome, CandidateError), catalog.target
         return Trial(
             workload=catalog.workload.identity(),
-            device=catalog.target.device.name,
-            threads=catalog.target.threads,
+            device=target.device.name,
+            threads=target.threads,
             config=config,
             status=outcome.status if failed else Status.OK,
             phase=phase,
             samples=() if failed else tuple(outcome),
+            cold_cache=self.cold_cache,
+            report=report or {},
             message=str(outcome) if failed else "",
             job=self._job,
             worker=self._worker,
             template_version=catalog.version(config) or 0,
-            compiler_version=COMPILER_VERSION,
+            compiler_version=gpu_for(target).nvrtc.version
+            if target.device.gpu
+            else COMPILER_VERSION,
+            driver_version="CUDA {}.{}".format(*cuda_version()) if target.device.gpu else "",
         )
 
 
 def _expected_limit(catalog: Catalog) -> float:
     return 10 + catalog.workload.fields.flops() / _SLOWEST_FLOPS
-
-
-def _plugin_modules(catalog: Catalog) -> list[str]:
-    """The modules that the child must import to know the workload's op and templates."""
-    definitions = [type(catalog.workload.fields), *map(type, catalog.templates.values())]
-    for definition in definitions:
-        if definition.__module__ == "__main__" or "<locals>" in definition.__qualname__:
-            raise InputError(
-                f"the measuring process cannot import {definition.__name__}; "
-                "define it at the top level of a module other than the script"
-            )
-    return list(dict.fromkeys(definition.__module__ for definition in definitions))

@@ -1,4 +1,4 @@
-"""Locks that keep two measurements on one host off the same cores."""
+"""Locks that keep two measurements on one host off the same cores or GPU."""
 
 import fcntl
 import os
@@ -7,7 +7,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tuner.core.errors import TuningError
-from tuner.runtime.host import allowed_cores
+from tuner.core.target import ResolvedTarget
+from tuner.runtime.cpu.host import allowed_cores
+from tuner.runtime.cuda.gpu import gpu_for
 
 # Not the temporary folder of the moment: every user and shell of a host must find the same one.
 _DEFAULT_FOLDER = "/tmp/tuner-locks"
@@ -15,6 +17,19 @@ _DEFAULT_FOLDER = "/tmp/tuner-locks"
 
 def lock_folder() -> Path:
     return Path(os.environ.get("TUNER_LOCK_DIR") or _DEFAULT_FOLDER)
+
+
+@contextmanager
+def exclusive(target: ResolvedTarget, folder: Path) -> Iterator[list[int] | None]:
+    """Hold what a target times on. Yields the CPUs to stay on, if it is a CPU."""
+    if target.device.gpu:
+        with ExitStack() as held:
+            # By bus address: CUDA_VISIBLE_DEVICES numbers one GPU differently for each process.
+            take_lock(held, folder, f"gpu-{gpu_for(target).bus_id.lower()}", wait=True)
+            yield None
+    else:
+        with exclusive_cores(target.threads, folder) as cpus:
+            yield cpus
 
 
 @contextmanager

@@ -9,6 +9,11 @@ from tuner.templates.catalog import Catalog
 
 
 class Measurer(Protocol):
+    cold_cache: bool
+
+    def reports(self, catalog: Catalog, configs: Sequence[Config]) -> list[dict[str, float]] | None:
+        """What the compiler says of each config, or None if it has nothing to say beforehand."""
+
     def measure(
         self, catalog: Catalog, configs: Sequence[Config], cutoff: float | None = None
     ) -> Iterator[Trial]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tuner.core.fields import known
 from tuner.core.op import Array, Op
 from tuner.measure.guarded import POISON
 
@@ -15,9 +16,10 @@ class WrongResultError(Exception):
 class Oracle:
     def __init__(self, op: Op, seed: int = 0) -> None:
         self.inputs = op.random_inputs(np.random.default_rng(seed))
+        self.shapes = {name: known(shape) for name, shape in op.outputs().items()}
         self._bounds = {}
         outputs = op.expected(*(self.inputs[name] for name in op.inputs()))
-        for (name, shape), expected in zip(op.outputs().items(), outputs, strict=True):
+        for (name, shape), expected in zip(self.shapes.items(), outputs, strict=True):
             if expected.shape != shape:
                 raise ValueError(f"the reference gives {name} shape {expected.shape}, not {shape}")
             tolerance = np.where(np.isfinite(expected), op.tolerance(expected), 0)

@@ -31,3 +31,4 @@ def find_templates(op: str, kind: str) -> list[type[Template[Any]]]:
 
 def _load_built_ins() -> None:
     import_module("tuner.templates.cpu")
+    import_module("tuner.templates.cuda")

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tuner.core.errors import ArrayError as ArrayError
     from tuner.core.errors import CompileError as CompileError
     from tuner.core.errors import ConfigError as ConfigError
+    from tuner.core.errors import DeviceError as DeviceError
     from tuner.core.errors import InputError as InputError
     from tuner.core.errors import LogError as LogError
     from tuner.core.errors import NoScheduleError as NoScheduleError
@@ -45,8 +46,8 @@ _EXPORTS = {
     "compiler.build": "build",
     "compiler.lookup": "best",
     "core.device": "Device",
-    "core.errors": "ArrayError CompileError ConfigError InputError LogError NoScheduleError "
-    "TargetError TunerError TunerWarning TuningError WorkloadError",
+    "core.errors": "ArrayError CompileError ConfigError DeviceError InputError LogError "
+    "NoScheduleError TargetError TunerError TunerWarning TuningError WorkloadError",
     "core.op": "Op",
     "core.registry": "register_op",
     "core.schedule": "Schedule",

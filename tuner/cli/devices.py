@@ -1,5 +1,7 @@
 """`tuner devices`."""
 
+import sys
+
 import tuner
 from tuner.cli import options
 
@@ -7,27 +9,29 @@ from tuner.cli import options
 def devices(db: options.Db = None, json: options.Json = False) -> None:
     """List this machine's devices, and those that the log knows."""
     from tuner.cli import output
+    from tuner.runtime.cuda.gpu import gpus
 
-    local = {device.name: device for device in tuner.devices()}
+    cpu, *local_gpus = tuner.devices()
+    found: list[tuple[str | None, tuner.Device]] = [("cpu", cpu)]
+    found += [(f"cuda:{number}", device) for number, device in enumerate(local_gpus)]
+    names = {device.name for _, device in found}
     with tuner.Log(db) as log:
-        found = local | {
-            device.name: device for device in log.devices() if device.name not in local
-        }
+        found += [(None, device) for device in log.devices() if device.name not in names]
     if json:
         output.print_json(
-            [{"name": n, "local": n in local, **d.to_dict()} for n, d in found.items()]
+            [{"name": d.name, "target": target, **d.to_dict()} for target, d in found]
         )
         return
-    rows = [
-        (name, device.kind if name in local else "in the log", _describe(device))
-        for name, device in found.items()
-    ]
+    rows = [(device.name, target or "in the log", _describe(device)) for target, device in found]
     output.print_table(["name", "target", "hardware"], rows)
+    try:
+        gpus()
+    except tuner.TargetError as error:
+        print(f"No GPUs: {error}", file=sys.stderr)
 
 
 def _describe(device: "tuner.Device") -> str:
-    caches = (
-        f"L{level} {size // 1024} KiB"
-        for level, size in enumerate((device.l1, device.l2, device.l3), 1)
-    )
-    return ", ".join([device.model, f"{device.cores} cores", device.isa, *caches])
+    cores = f"{device.cores} {'multiprocessors' if device.gpu else 'cores'}"
+    sizes = enumerate((device.l1, device.l2, device.l3), start=1)
+    caches = (f"L{level} {size // 1024} KiB" for level, size in sizes if size)
+    return ", ".join([device.model, cores, device.isa, *caches])

@@ -11,7 +11,10 @@ _WORKLOAD_HELP = "An op and its fields, as in `dense m=128 n=768 k=768`, or a JS
 
 Workloads = Annotated[list[str], typer.Argument(metavar="WORKLOAD", help=_WORKLOAD_HELP)]
 Target = Annotated[
-    str, typer.Option("--target", metavar="TARGET", help="`cpu`, or a name from `tuner devices`.")
+    str,
+    typer.Option(
+        "--target", metavar="TARGET", help="`cpu`, `cuda[:N]`, or a name from `tuner devices`."
+    ),
 ]
 Threads = Annotated[
     int | None, typer.Option("--threads", metavar="N", help="[default: the device's cores]")

@@ -18,7 +18,10 @@ def show(
     threads: options.Threads = None,
     code: Annotated[
         str | None,
-        typer.Option(metavar="LANGUAGE", help="Print the generated code instead: llvm or asm."),
+        typer.Option(
+            metavar="LANGUAGE",
+            help="Print the generated code instead: llvm or asm; for a GPU, cuda.",
+        ),
     ] = None,
     db: options.Db = None,
     json: options.Json = False,
@@ -61,6 +64,7 @@ def _space(schedule: "Schedule") -> dict[str, Any]:
 
 def _print_space(schedule: "Schedule") -> None:
     from tuner.cli import output
+    from tuner.compiler.source import LANGUAGES
     from tuner.core.workload import spell_value
 
     space = _space(schedule)
@@ -78,4 +82,5 @@ def _print_space(schedule: "Schedule") -> None:
         )
         print()
         output.console().print(output.table([template, "chosen", "values", "meaning"], rows))
-    print("\nAdd --code llvm or --code asm for the generated code.")
+    flags = (f"--code {language}" for language in LANGUAGES[schedule.target.device.kind])
+    print(f"\nAdd {' or '.join(flags)} for the generated code.")

@@ -32,6 +32,9 @@ def tune(
             metavar="TIME", help="Time for one candidate.  [default: 10s, more for big work]"
         ),
     ] = None,
+    cold_cache: Annotated[
+        bool, typer.Option("--cold-cache", help="Empty the caches before each timed call.")
+    ] = False,
     db: options.Db = None,
     json: options.Json = False,
 ) -> None:
@@ -56,6 +59,7 @@ def tune(
                     db=log,
                     strategy=strategy,
                     timeout=options.parse_duration("--timeout", timeout),
+                    cold_cache=cold_cache,
                     progress=progress,
                 )
         finally:

@@ -32,6 +32,7 @@ from tuner.codegen.expressions import (
 )
 from tuner.codegen.program import (
     Assign,
+    Barrier,
     Buffer,
     Declare,
     For,
@@ -99,6 +100,12 @@ class Builder:
         """Working memory, which holds nothing at the start of a call."""
         return self._buffer(name, "scratch", shape)
 
+    def shared(self, name: str, *shape: int) -> Tensor:
+        """Memory that the threads of the current GPU block share."""
+        buffer = Buffer(self._identifier(name), "shared", shape)
+        self._stages[-1].shared.append(buffer)
+        return Tensor.whole(self, buffer)
+
     @contextmanager
     def packing(self, source: Tensor, *shape: int) -> Iterator[Tensor]:
         """The stages in this block fill the tensor that the kernel reads in place of `source`."""
@@ -137,31 +144,35 @@ class Builder:
 
     # Control flow
 
-    def parallel(self, *extents: Index) -> Iterator[tuple[Index, ...]]:
-        """A stage. Threads take equal runs of its tasks, in which the last axis moves fastest."""
+    def parallel(self, *extents: Index, block: int = 0) -> Iterator[tuple[Index, ...]]:
+        """A stage, whose last axis moves fastest. CPU threads take equal runs of its tasks; on a
+        GPU each task has a `block` of that many threads."""
         if self._blocks:
             raise RuntimeError("a parallel loop must be outermost")
         tasks: Index = 1
         for extent in extents:
             tasks = tasks * extent
-        stage = Stage(tasks, self._var(INDEX, "task"), self._var(INDEX, "thread"))
+        stage = Stage(tasks, self._var(INDEX, "task"), self._var(INDEX, "thread"), block)
         self._stages.append(stage)
         with self._inside(stage.body):
-            yield self.unravel(stage.task, *extents)
+            yield self.unravel(stage.task, *extents, name="part")
 
     @property
     def thread(self) -> Expr:
-        """The number of the thread that runs the current task."""
+        """The number of this thread: among a CPU's, or within a GPU block."""
         return self._stages[-1].thread
 
-    def unravel(self, flat: Index, *extents: Index) -> tuple[Index, ...]:
+    def barrier(self) -> None:
+        self.emit(Barrier())
+
+    def unravel(self, flat: Index, *extents: Index, name: str = "at") -> tuple[Index, ...]:
         """The position of a flat index in a row-major grid."""
         position: list[Index] = []
         for axis in reversed(range(len(extents))):
             extent = extents[axis]
             is_outermost = all(outer == 1 for outer in extents[:axis])
             index = 0 if extent == 1 else flat if is_outermost else flat % extent
-            position.insert(0, self.let(index, "part"))
+            position.insert(0, self.let(index, name))
             flat = 0 if is_outermost and extent != 1 else flat // extent
         return tuple(position)
 
@@ -170,8 +181,8 @@ class Builder:
     ) -> Iterator[Index]:
         """A loop over `(stop)` or `(start, stop)`, with `unroll` copies of its body."""
         start, stop = bounds if len(bounds) == 2 else (0, *bounds)
-        if unroll == 1:
-            yield from self._loop(start, stop, step, name)
+        if unroll == 1 or self._stages[-1].block:
+            yield from self._loop(start, stop, step, name, unroll)
             return
         start, stop = self.let(start, "start"), self.let(stop, "stop")
         trips = (stop - minimum(start, stop) + (step - 1)) // step
@@ -232,11 +243,13 @@ class Builder:
     def emit(self, statement: Statement) -> None:
         self._current().append(statement)
 
-    def _loop(self, start: Index, stop: Index, step: int, name: str) -> Iterator[Index]:
+    def _loop(
+        self, start: Index, stop: Index, step: int, name: str, unroll: int = 1
+    ) -> Iterator[Index]:
         if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
             yield from range(start, stop, step)
             return
-        loop = For(self._var(INDEX, name), start, stop, step)
+        loop = For(self._var(INDEX, name), start, stop, step, unroll=unroll)
         self.emit(loop)
         with self._inside(loop.body):
             yield loop.var

@@ -172,6 +172,17 @@ def shuffle(pattern: Sequence[int], first: Expr, second: Expr | None = None) -> 
     return Shuffle(Type("float", len(pattern)), sources[0], sources[1], tuple(pattern))
 
 
+def vector(scalars: Sequence[Expr]) -> Expr:
+    if len(scalars) == 1:
+        return scalars[0]
+    return Call(Type("float", len(scalars)), "vector", tuple(convert(s, FLOAT) for s in scalars))
+
+
+def from_lane_above(value: Expr, distance: int) -> Expr:
+    """On a GPU: the value of the thread `distance` further on in the warp. All 32 must ask."""
+    return Call(value.type, "from_lane_above", (value, Const(INDEX, distance)))
+
+
 def fma(a: Value, b: Value, addend: Value) -> Expr:
     return _call("fma", "float", a, b, addend)
 

@@ -28,6 +28,7 @@ from tuner.codegen.program import (
     walk,
 )
 from tuner.core.device import InstructionSet
+from tuner.core.errors import CompileError
 
 _SCALARS = {"index": "i64", "float": "float", "bool": "i1"}
 _INSTRUCTIONS = {
@@ -74,6 +75,8 @@ class BodyPrinter:
                     self._loop(statement)
                 case If():
                     self._branch(statement)
+                case _:
+                    raise CompileError("a CPU kernel cannot have a barrier")
 
     def value(self, expr: Index) -> str:
         match expr:
@@ -93,7 +96,7 @@ class BodyPrinter:
 
     def _named(self, item: Var | Buffer) -> str:
         if item not in self._values:
-            raise NameError(f"{item.name} is used outside the loop, branch or stage that has it")
+            raise CompileError(f"{item.name} is used outside the loop, branch or stage that has it")
         return self._values[item]
 
     # Control flow
@@ -172,6 +175,13 @@ class BodyPrinter:
                 return self._pure(f"sitofp {typed[0]} to float")
             case "broadcast":
                 return self._shuffle(1, values[0], values[0], [0] * call.type.lanes)
+            case "vector":
+                built = "poison"
+                for lane, scalar in enumerate(typed):
+                    built = self._pure(f"insertelement {result} {built}, {scalar}, i64 {lane}")
+                return built
+            case "from_lane_above":
+                raise CompileError("a CPU kernel has no warps")
             case "power_of_two":
                 return self._power_of_two(call.type, values[0])
         name = f"{_INTRINSICS[source.kind][operation]}.{_suffix(call.type)}"

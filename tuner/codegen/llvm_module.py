@@ -79,8 +79,7 @@ def pack_symbol(packer: Packer) -> str:
 def print_llvm(program: Program, isa: InstructionSet, parallel: bool) -> str:
     """Without `parallel` the module needs no OpenMP runtime."""
     printer = _ModulePrinter(program, isa, parallel)
-    sources = {packer.source for packer in program.packers}
-    printer.entry_point("run", program.stages, [b for b in program.buffers if b not in sources])
+    printer.entry_point("run", program.stages, program.run_buffers)
     for packer in program.packers:
         printer.entry_point(pack_symbol(packer), packer.stages, [packer.source, packer.packed])
     return "\n".join([*printer.functions, _REPEAT, *sorted(printer.declarations), ""])

@@ -8,16 +8,21 @@ from typing import Literal
 
 from tuner.codegen.expressions import Expr, Index, Var
 
-Role = Literal["input", "output", "packed", "scratch"]
+Role = Literal["input", "output", "packed", "scratch", "shared"]
 
 
 @dataclass(eq=False)
 class Buffer:
-    """Contiguous float32 memory that the caller owns. No two buffers that are written overlap."""
+    """Contiguous float32 memory: the caller's, unless a GPU block shares it. None that is
+    written overlaps another."""
 
     name: str
     role: Role
     shape: tuple[int | Var, ...]
+
+    def extents(self, size: int = 0) -> tuple[int, ...]:
+        """The shape, given the run-time size."""
+        return tuple(extent if isinstance(extent, int) else size for extent in self.shape)
 
 
 @dataclass(slots=True)
@@ -57,6 +62,7 @@ class For:
     stop: Index
     step: int
     body: list[Statement] = field(default_factory=list)
+    unroll: int = 1  # left to the compiler, on a GPU
 
 
 @dataclass(slots=True)
@@ -66,17 +72,25 @@ class If:
     otherwise: list[Statement] = field(default_factory=list)
 
 
-Statement = Declare | Assign | Store | Prefetch | For | If
+@dataclass(slots=True)
+class Barrier:
+    """Every thread of a GPU block must reach it."""
+
+
+Statement = Declare | Assign | Store | Prefetch | For | If | Barrier
 
 
 @dataclass(eq=False)
 class Stage:
-    """A parallel loop: `body` runs once for each `task`, on the thread numbered `thread`."""
+    """A parallel loop over `task`. On a CPU one thread, numbered `thread`, runs a task's body. On
+    a GPU a task is a block, and each of its `block` threads runs the body."""
 
     tasks: Index
     task: Var
     thread: Var
+    block: int = 0
     body: list[Statement] = field(default_factory=list)
+    shared: list[Buffer] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -98,6 +112,16 @@ class Program:
     sizes: list[Var] = field(default_factory=list)  # extents known only at run time
     packers: list[Packer] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
+
+    @property
+    def scratch(self) -> list[Buffer]:
+        return [buffer for buffer in self.buffers if buffer.role == "scratch"]
+
+    @property
+    def run_buffers(self) -> list[Buffer]:
+        """What the stages may use: a packed input is there only in its packed form."""
+        sources = {packer.source for packer in self.packers}
+        return [buffer for buffer in self.buffers if buffer not in sources]
 
 
 def walk(body: list[Statement]) -> Iterator[Statement]:

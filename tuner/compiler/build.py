@@ -10,9 +10,9 @@ from tuner.core.space import config_key
 from tuner.core.target import TargetLike
 from tuner.core.workload import WorkloadLike, as_workload
 from tuner.db.log import LogLike, open_log
-from tuner.runtime.cpu import CpuModule
-from tuner.runtime.devices import resolve
+from tuner.runtime.devices import load, resolve
 from tuner.runtime.kernel import Kernel, Variant
+from tuner.runtime.module import Module
 from tuner.templates.catalog import Catalog
 
 
@@ -33,7 +33,7 @@ def build(
     if config is not None and strict:
         raise InputError("strict accepts only the log's schedule, so it cannot go with config")
     sizes = list(zip(workload.sizes or (0,), workload.typical(), strict=True))
-    modules: dict[Hashable, CpuModule] = {}
+    modules: dict[Hashable, Module] = {}
     variants = []
     with open_log(db) as log:
         resolved = resolve(target, log)
@@ -42,7 +42,7 @@ def build(
             schedule = look_up(catalog, log, strict) if config is None else forced(catalog, config)
             key = config_key(schedule.config)
             if key not in modules:
-                modules[key] = CpuModule(catalog.program(schedule.config, workload), resolved)
+                modules[key] = load(catalog.program(schedule.config, workload), resolved)
             variants.append(Variant(size, schedule, modules[key]))
     return Kernel(workload, variants)
 

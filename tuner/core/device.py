@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+WARP = 32
+
 
 @dataclass(frozen=True)
 class InstructionSet:
@@ -32,8 +34,37 @@ INSTRUCTION_SETS = {
 
 
 @dataclass(frozen=True)
+class GpuLimits:
+    """What a block may have, and what one multiprocessor holds. Memory is in bytes."""
+
+    block_threads: int
+    block_shared: int
+    block_registers: int
+    core_threads: int
+    core_shared: int
+    core_registers: int
+    core_blocks: int
+
+    def occupancy(self, threads: int, registers: int, shared: int) -> float:
+        """The share of a multiprocessor's threads that such blocks can fill."""
+        warps = -(-threads // WARP)
+        warp_registers = -(-registers * WARP // 256) * 256  # the unit of allocation
+        blocks = min(
+            self.core_blocks,
+            self.core_threads // (warps * WARP),
+            self.core_registers // max(warps * warp_registers, 1),
+            self.core_shared // max(shared, 1),
+        )
+        return blocks * warps * WARP / self.core_threads
+
+
+@dataclass(frozen=True)
 class Device:
-    """A CPU model. Cache sizes are in bytes: `l1` and `l2` for one core, `l3` shared."""
+    """A model of CPU or GPU. Cache sizes are in bytes.
+
+    A CPU's `l1` and `l2` are those of one core. A GPU's `isa` is such as `sm_90`, and its `cores`
+    are its multiprocessors.
+    """
 
     kind: str
     model: str
@@ -42,12 +73,13 @@ class Device:
     l1: int = 0
     l2: int = 0
     l3: int = 0
+    gpu: GpuLimits | None = None
 
     @property
     def name(self) -> str:
         """Stable and readable, such as `amd-epyc-7763-avx2-64c`."""
         words = re.findall(r"[a-z0-9]+", self.model.lower())
-        return "-".join([*words, self.isa, f"{self.cores}c"])
+        return "-".join([*words, self.isa.replace("_", ""), f"{self.cores}c"])
 
     @property
     def instruction_set(self) -> InstructionSet:
@@ -68,4 +100,6 @@ class Device:
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> "Device":
-        return cls(**record)
+        fields = dict(record)
+        limits = fields.pop("gpu", None)
+        return cls(**fields, gpu=GpuLimits(**limits) if limits else None)

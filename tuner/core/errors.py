@@ -40,6 +40,10 @@ class CompileError(TunerError):
     """A template's kernel could not be turned into machine code."""
 
 
+class DeviceError(TunerError):
+    """A GPU's driver reported a failure."""
+
+
 class LogError(TunerError):
     """The log cannot be opened, read or written."""
 

@@ -1,7 +1,7 @@
 """A target: a device and a thread count."""
 
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tuner.core.device import Device
 from tuner.core.errors import TargetError
@@ -11,14 +11,19 @@ MAX_THREADS = 1024
 
 @dataclass(frozen=True)
 class Target:
-    """`"cpu"` for this machine's own, or a device's name or record. Threads default to cores."""
+    """`"cpu"` or `"cuda[:N]"` for this machine's own, or a device's name or record.
+
+    A CPU's threads default to its cores. A GPU takes no thread count.
+    """
 
     device: str | Device = "cpu"
     threads: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str | Device):
-            raise TargetError(f'a target is "cpu" or the name of a device, not {self.device!r}')
+            raise TargetError(
+                f'a target is "cpu", "cuda" or the name of a device, not {self.device!r}'
+            )
         if self.threads is None:
             return
         is_whole = isinstance(self.threads, numbers.Integral) and not isinstance(self.threads, bool)
@@ -33,8 +38,11 @@ class ResolvedTarget(Target):
 
     device: Device
     threads: int = 1
+    ordinal: int | None = field(default=None, compare=False)  # the N of `cuda:N`, if it was given
 
     def __str__(self) -> str:
+        if self.device.gpu:
+            return self.device.name
         return f"{self.device.name}, {self.threads} thread{'s' * (self.threads != 1)}"
 
 

@@ -38,6 +38,8 @@ class Trial:
     status: Status
     phase: Phase = Phase.SEARCH
     samples: tuple[float, ...] = ()
+    cold_cache: bool = False  # whether caches were emptied before each timed call
+    report: dict[str, float] = field(default_factory=dict)  # the compiler's, such as registers
     message: str = ""
     job: str = ""
     worker: str = ""

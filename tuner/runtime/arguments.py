@@ -10,12 +10,16 @@ from tuner.core.fields import Shape
 from tuner.core.op import Array
 
 
-def name_inputs(
-    names: Sequence[str], given: Sequence[Any], named: Mapping[str, Any]
-) -> dict[str, Any]:
+def check_names(names: Sequence[str], named: Mapping[str, Any]) -> None:
     for name in named:
         if name not in names:
             raise ArrayError(f"this kernel takes no input {name!r}; {suggest(name, names)}")
+
+
+def name_inputs(
+    names: Sequence[str], given: Sequence[Any], named: Mapping[str, Any]
+) -> dict[str, Any]:
+    check_names(names, named)
     inputs = dict(zip(names, given, strict=False)) | dict(named)
     if len(inputs) != len(names) or len(given) + len(named) != len(names):
         count = len(given) + len(named)
@@ -25,7 +29,22 @@ def name_inputs(
     return inputs
 
 
+def shape_of_input(name: str, value: Any) -> tuple[int, ...]:
+    if interface := cuda_interface(name, value):
+        return tuple(interface["shape"])
+    return as_array(name, value).shape
+
+
+def cuda_interface(name: str, value: Any) -> dict[str, Any] | None:
+    try:
+        return getattr(value, "__cuda_array_interface__", None)
+    except (TypeError, RuntimeError) as error:  # PyTorch's, for a tensor that needs gradients
+        raise ArrayError(f"{name} cannot be read as an array: {error}") from None
+
+
 def as_array(name: str, value: Any) -> Array:
+    if cuda_interface(name, value):
+        raise ArrayError(f"{name} is on a GPU, and this kernel runs on the CPU")
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:

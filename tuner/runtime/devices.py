@@ -1,30 +1,56 @@
-"""Finds the device that a target means."""
+"""Finds the device that a target means, and loads programs onto it."""
 
+import re
+from contextlib import suppress
+
+from tuner.codegen.program import Program
 from tuner.core.device import Device
 from tuner.core.errors import TargetError, suggest
 from tuner.core.store import Store
 from tuner.core.target import ResolvedTarget, Target, TargetLike
-from tuner.runtime.host import host_cpu, usable_cores
+from tuner.runtime.cpu.host import host_cpu, usable_cores
+from tuner.runtime.cpu.module import CpuModule
+from tuner.runtime.cuda.gpu import gpu_for, gpu_number, gpus
+from tuner.runtime.cuda.module import CudaModule
+from tuner.runtime.module import Module
 
 
 def devices() -> list[Device]:
-    """This machine's devices."""
+    """This machine's CPU, and then its GPUs in the order of `cuda:N`."""
+    with suppress(TargetError):
+        return [host_cpu(), *(gpu.device for gpu in gpus())]
     return [host_cpu()]
 
 
 def resolve(target: TargetLike, log: Store | None = None) -> ResolvedTarget:
-    """A name is looked for on this machine, and then among the log's devices."""
+    """A name is looked for on this machine and in the log. Only a GPU's starts the driver."""
+    if isinstance(target, ResolvedTarget):
+        return target
     target = target if isinstance(target, Target) else Target(target)
-    device = target.device if isinstance(target.device, Device) else _find(target.device, log)
+    device, ordinal = target.device, None
+    if isinstance(device, str):
+        device, ordinal = _find(device, log)
+    if device.gpu:
+        if target.threads not in (None, 1):
+            raise TargetError("threads is for CPUs; a GPU takes no thread count")
+        return ResolvedTarget(device, 1, ordinal)
     cores = usable_cores() if device.name == host_cpu().name else device.cores
     return ResolvedTarget(device, target.threads or cores)
 
 
-def _find(name: str, log: Store | None) -> Device:
+def load(program: Program, target: ResolvedTarget) -> Module:
+    return CudaModule(program, gpu_for(target)) if target.device.gpu else CpuModule(program, target)
+
+
+def _find(name: str, log: Store | None) -> tuple[Device, int | None]:
     if name in ("cpu", host_cpu().name):
-        return host_cpu()
-    logged = {device.name: device for device in (log.devices() if log else ())}
-    if name not in logged:
-        choices = dict.fromkeys(["cpu", host_cpu().name, *logged])
-        raise TargetError(f"unknown target {name!r}; {suggest(name, choices)}")
-    return logged[name]
+        return host_cpu(), None
+    if numbered := re.fullmatch(r"cuda(?::([0-9]{1,6}))?", name):
+        gpu = gpu_number(int(numbered[1] or 0))
+        return gpu.device, gpu.ordinal
+    known = {device.name: device for device in (log.devices() if log else ())}
+    if name not in known:
+        known |= {device.name: device for device in devices()}
+    if name not in known:
+        raise TargetError(f"unknown target {name!r}; {suggest(name, ['cpu', 'cuda', *known])}")
+    return known[name], None

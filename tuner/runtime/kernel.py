@@ -5,17 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from tuner.codegen.program import Buffer
-from tuner.core.errors import ArrayError, suggest
+from tuner.codegen.program import Buffer, Program
+from tuner.core.errors import ArrayError
 from tuner.core.fields import UNKNOWN
-from tuner.core.op import Array
 from tuner.core.schedule import Schedule
 from tuner.core.workload import Workload
-from tuner.runtime.arguments import as_array, check_output, match_shapes, name_inputs
-from tuner.runtime.cpu import CpuModule
-from tuner.runtime.memory import aligned_copy, aligned_empty, shape_of
+from tuner.runtime.arguments import check_names, match_shapes, name_inputs, shape_of_input
+from tuner.runtime.module import Call, Module
 
 
 @dataclass(frozen=True)
@@ -24,20 +20,20 @@ class Variant:
 
     size: int
     schedule: Schedule
-    module: CpuModule
-    bound: dict[Buffer, Array] = field(default_factory=dict)
-    # Each call takes its own scratch memory from here, so threads may share a kernel.
-    idle_scratch: list[tuple[int, dict[Buffer, Array]]] = field(default_factory=list)
+    module: Module
+    bound: dict[Buffer, Any] = field(default_factory=dict)
 
 
 class Kernel:
-    """`kernel(x, weight)` returns the output; `out=` names an array to fill instead."""
+    """`kernel(x, weight)` returns the output; `out=` names an array to fill instead.
+
+    On a GPU, `stream=` is the stream to run in.
+    """
 
     def __init__(self, workload: Workload, variants: Sequence[Variant]) -> None:
         self.workload = workload
         self._variants = list(variants)
         self._inputs = workload.fields.inputs()
-        self._outputs = workload.fields.outputs()
 
     @property
     def schedule(self) -> Schedule:
@@ -51,76 +47,71 @@ class Kernel:
 
     def bind(self, /, **constants: Any) -> "Kernel":
         """A kernel that needs these inputs no more. They are copied and packed now, once."""
+        check_names(self.inputs, constants)
         for name in constants:
-            if name not in self._inputs:
-                raise ArrayError(
-                    f"this kernel takes no input {name!r}; {suggest(name, self._inputs)}"
-                )
             if UNKNOWN in self._inputs[name]:
                 raise ArrayError(f"{name} has a run-time size, so it cannot be bound")
-        arrays = {name: as_array(name, value) for name, value in constants.items()}
-        match_shapes(self._inputs, {name: array.shape for name, array in arrays.items()})
-
+        self._size(constants)
         bound = copy.copy(self)
-        bound._inputs = {name: shape for name, shape in self._inputs.items() if name not in arrays}
-        bound._variants = [
-            replace(variant, bound=variant.bound | _prepare(variant.module, arrays, keep=True))
-            for variant in self._variants
-        ]
+        bound._inputs = {name: s for name, s in self._inputs.items() if name not in constants}
+        bound._variants = []
+        for variant in self._variants:
+            with variant.module.call(None) as call:
+                arrays = {name: call.input(name, value) for name, value in constants.items()}
+                prepared = _prepare(call, variant.module.program, arrays, keep=True)
+            bound._variants.append(replace(variant, bound=variant.bound | prepared))
         return bound
 
-    def __call__(self, /, *inputs: Any, out: Any = None, **named: Any) -> Any:
+    def __call__(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
         given = name_inputs(self.inputs, inputs, named)
-        arrays = {name: as_array(name, value) for name, value in given.items()}
-        size = match_shapes(self._inputs, {name: array.shape for name, array in arrays.items()})
+        size = self._size(given)
         variant = min(self._variants, key=lambda v: max(v.size, size) / max(min(v.size, size), 1))
-        module, buffers = variant.module, variant.module.program.buffers
-        outputs = self._results([b for b in buffers if b.role == "output"], out, arrays, size)
-
-        try:
-            largest, scratch = variant.idle_scratch.pop()
-        except IndexError:
-            largest, scratch = -1, {}
-        if largest < size:
-            largest = size
-            scratch = {b: aligned_empty(shape_of(b, size)) for b in buffers if b.role == "scratch"}
-        module.run(variant.bound | _prepare(module, arrays, keep=False) | outputs | scratch, size)
-        variant.idle_scratch.append((largest, scratch))
-
-        results = tuple(outputs.values())
+        program = variant.module.program
+        with variant.module.call(stream) as call:
+            arrays = {name: call.input(name, value) for name, value in given.items()}
+            outs = _check_outs(call, program, out, arrays, size)
+            written = {
+                buffer: call.writable(outs[buffer]) if outs else call.empty(buffer.extents(size))
+                for buffer in program.outputs.values()
+            }
+            call.run(variant.bound | _prepare(call, program, arrays, keep=False) | written, size)
+            results = tuple(call.result(written[buffer], outs.get(buffer)) for buffer in written)
+        if out is not None:
+            return out
         return results[0] if len(results) == 1 else results
 
     def __repr__(self) -> str:
         return f"<Kernel({', '.join(self.inputs)}): {self.workload}, {self.schedule.source}>"
 
-    def _results(
-        self, buffers: list[Buffer], out: Any, inputs: dict[str, Array], size: int
-    ) -> dict[Buffer, Array]:
-        if out is None:
-            return {buffer: aligned_empty(shape_of(buffer, size)) for buffer in buffers}
-        given = out if isinstance(out, tuple) else (out,)
-        if len(given) != len(buffers):
-            raise ArrayError(f"out must be a tuple of {len(buffers)} arrays")
-        others = dict(inputs)
-        for number, (buffer, array) in enumerate(zip(buffers, given, strict=True)):
-            name = "out" if len(given) == 1 else f"out[{number}]"
-            others[name] = check_output(name, array, others)
-            match_shapes({name: shape_of(buffer, size)}, {name: array.shape})
-        return dict(zip(buffers, given, strict=True))
+    def _size(self, inputs: dict[str, Any]) -> int:
+        shapes = {name: shape_of_input(name, value) for name, value in inputs.items()}
+        return match_shapes(self._inputs, shapes)
 
 
-def _prepare(module: CpuModule, inputs: dict[str, Array], keep: bool) -> dict[Buffer, Array]:
-    """The inputs as the code reads them. With `keep`, none is the caller's own memory."""
-    packers = {packer.source: packer for packer in module.program.packers}
+def _check_outs(
+    call: Call, program: Program, out: Any, inputs: dict[str, Any], size: int
+) -> dict[Buffer, Any]:
+    if out is None:
+        return {}
+    given = out if isinstance(out, tuple) else (out,)
+    if len(given) != len(program.outputs):
+        raise ArrayError(f"out must be a tuple of {len(program.outputs)} arrays")
+    others, outs = dict(inputs), {}
+    for number, (buffer, value) in enumerate(zip(program.outputs.values(), given, strict=True)):
+        name = "out" if len(given) == 1 else f"out[{number}]"
+        others[name] = outs[buffer] = call.output(name, value, others)
+        match_shapes({name: buffer.extents(size)}, {name: outs[buffer].shape})
+    return outs
+
+
+def _prepare(call: Call, program: Program, inputs: dict[str, Any], keep: bool) -> dict[Buffer, Any]:
+    """The inputs as the code reads them."""
+    packers = {packer.source: packer for packer in program.packers}
     prepared = {}
     for name, array in inputs.items():
-        buffer = module.program.inputs[name]
-        if buffer in packers:
-            packer = packers[buffer]
-            prepared[packer.packed] = aligned_empty(shape_of(packer.packed))
-            module.pack(packer, np.require(array, requirements=["C", "A"]), prepared[packer.packed])
+        if packer := packers.get(program.inputs[name]):
+            prepared[packer.packed] = call.empty(packer.packed.extents())
+            call.pack(packer, call.readable(array, keep=False), prepared[packer.packed])
         else:
-            prepared[buffer] = (
-                aligned_copy(array) if keep else np.require(array, requirements=["C", "A"])
-            )
+            prepared[program.inputs[name]] = call.readable(array, keep)
     return prepared

@@ -1,12 +1,12 @@
 """An XGBoost model of how fast a config is."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from tuner.core.op import Array
-from tuner.core.space import Config, Space
+from tuner.core.space import Config
 
 _TREES = 30
 _SETTINGS = {
@@ -27,12 +27,15 @@ class CostModel:
     """
 
     def __init__(
-        self, space: Space, results: Sequence[tuple[Config, float | None]], seed: int
+        self,
+        features: Callable[[Config], Mapping[str, float]],
+        results: Sequence[tuple[Config, float | None]],
+        seed: int,
     ) -> None:
         import xgboost  # slow to import, and other strategies do without it
 
-        self._space = space
-        rows = [space.features(config) for config, _ in results]
+        self._features = features
+        rows = [features(config) for config, _ in results]
         self._columns = list(dict.fromkeys(name for row in rows for name in row))
         speeds = np.array([0.0 if seconds is None else 1 / seconds for _, seconds in results])
         data = xgboost.DMatrix(self._matrix(rows), label=(speeds / speeds.max()) ** 2, nthread=1)
@@ -42,9 +45,7 @@ class CostModel:
         """The configs, from the fastest predicted to the slowest."""
         if not configs:
             return []
-        scores = self._booster.inplace_predict(
-            self._matrix(list(map(self._space.features, configs)))
-        )
+        scores = self._booster.inplace_predict(self._matrix(list(map(self._features, configs))))
         return [configs[index] for index in np.argsort(-scores, kind="stable")]
 
     def _matrix(self, rows: Sequence[Mapping[str, float]]) -> Array:

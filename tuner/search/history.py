@@ -1,14 +1,21 @@
 """What a search has proposed and been told."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from tuner.core.space import Config, config_key
+
+Report = Mapping[str, float]
+"""Features of a config that are costly to get, such as the registers that it compiles to."""
+
+Inspect = Callable[[Sequence[Config]], Sequence[Report] | None]
 
 
 class History:
     def __init__(self) -> None:
         self._seen: set[Hashable] = set()
         self._results: dict[Hashable, tuple[Config, float | None]] = {}
+
+        self._reports: dict[Hashable, Report] = {}
 
     def __contains__(self, config: Config) -> bool:
         """Whether a config has been proposed or measured."""
@@ -21,6 +28,12 @@ class History:
         """A config's latest result replaces any earlier one."""
         self.reserve(config)
         self._results[config_key(config)] = config, seconds
+
+    def describe(self, config: Config, report: Report) -> None:
+        self._reports[config_key(config)] = report
+
+    def report(self, config: Config) -> Report:
+        return self._reports.get(config_key(config), {})
 
     @property
     def results(self) -> list[tuple[Config, float | None]]:

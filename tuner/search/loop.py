@@ -55,9 +55,10 @@ class TuningLoop:
         """Tell the search what the log knows. Returns the log's best, if valid, and the default."""
         catalog, key = self._catalog, key_for(self._catalog.workload, self._catalog.target)
         for trial in self._log.trials(key):
-            if trial.template_version == catalog.version(trial.config):
+            is_comparable = trial.cold_cache == self._measurer.cold_cache
+            if is_comparable and trial.template_version == catalog.version(trial.config):
                 with suppress(ConfigError):
-                    self._search.tell(catalog.check(trial.config), trial.latency)
+                    self._search.tell(catalog.check(trial.config), trial.latency, trial.report)
         favourites = [catalog.default]
         if record := self._log.record(key):
             with suppress(ConfigError):
@@ -75,7 +76,7 @@ class TuningLoop:
             began = time.monotonic()
             for trial in self._measurer.measure(self._catalog, batch, cutoff):
                 self._log.add_trial(trial)
-                self._search.tell(trial.config, trial.latency)
+                self._search.tell(trial.config, trial.latency, trial.report)
                 self._count(trial, time.monotonic() - began)
                 if self._is_spent(budget):
                     return

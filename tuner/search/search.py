@@ -10,14 +10,25 @@ from typing import Any
 from tuner.core.errors import InputError, suggest
 from tuner.core.space import Config, Space
 from tuner.search.budget import check_count
-from tuner.search.history import History
+from tuner.search.history import History, Inspect, Report
 from tuner.search.strategies import STRATEGIES
 
 
 class Search:
-    """`ask` for configs, measure them, and `tell` the results, in any order."""
+    """`ask` for configs, measure them, and `tell` the results, in any order.
 
-    def __init__(self, space: Space, strategy: str = "xgboost", seed: int = 0) -> None:
+    `inspect` gives a report, a mapping of costly features, for each config of a shortlist. The
+    cost model then ranks the shortlist again, having learnt from the reports passed to `tell`.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        strategy: str = "xgboost",
+        seed: int = 0,
+        *,
+        inspect: Inspect | None = None,
+    ) -> None:
         if not isinstance(space, Space):
             raise InputError(f"space must be a tuner.Space, not {type(space).__name__}")
         if strategy not in STRATEGIES:
@@ -25,7 +36,9 @@ class Search:
         check_count("seed", seed, least=0)
         self.space = space
         self.history = History()
-        self._strategy = STRATEGIES[strategy](space, self.history, random.Random(int(seed)))
+        self._strategy = STRATEGIES[strategy](
+            space, self.history, random.Random(int(seed)), inspect
+        )
 
     def ask(self, count: int = 1) -> list[Config]:
         """Configs never asked or told before: fewer than `count` only when the space runs out."""
@@ -36,16 +49,19 @@ class Search:
             configs.append(config)
         return configs
 
-    def tell(self, config: Mapping[str, Any], seconds: float | None) -> None:
+    def tell(
+        self, config: Mapping[str, Any], seconds: float | None, report: Report | None = None
+    ) -> None:
         """Record what a config took, or None if it failed. It need not have been asked for."""
         is_time = isinstance(seconds, numbers.Real) and 0 < seconds < math.inf
         if seconds is not None and not is_time:
             raise InputError(
                 f"seconds must be a positive number, or None for a failure, not {seconds!r}"
             )
-        self.history.record(
-            self.space.canonical(config), None if seconds is None else float(seconds)
-        )
+        config = self.space.canonical(config)
+        self.history.record(config, None if seconds is None else float(seconds))
+        if report:
+            self.history.describe(config, report)
 
     @property
     def best(self) -> tuple[Config, float] | None:

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from tuner.core.target import TargetLike
@@ -26,6 +27,7 @@ def tune(
     db: LogLike = None,
     strategy: str = "xgboost",
     timeout: float | None = None,
+    cold_cache: bool = False,
     progress: Callable[[Result], None] | None = None,
 ) -> Any:
     """Search for the fastest kernel, and log every trial.
@@ -34,7 +36,8 @@ def tune(
     run-time size stands for the list of its typical sizes.
 
     `trials` is for each workload and `time_limit`, in seconds, for the whole call; with neither,
-    each workload gets 200 trials. `timeout` is the seconds that one candidate may take.
+    each workload gets 200 trials. `timeout` is the seconds that one candidate may take. With
+    `cold_cache`, the caches (a GPU's L2) are emptied before each timed call.
     `progress` is called with a workload's result whenever that changes.
     """
     budget = Budget.starting_now(trials, time_limit)
@@ -46,13 +49,15 @@ def tune(
     workloads = [typical for item in given for typical in item.typical()]
     report = progress or (lambda result: None)
 
-    with open_log(db) as log, LocalMeasurer(uuid.uuid4().hex, timeout) as measurer:
+    with open_log(db) as log, LocalMeasurer(uuid.uuid4().hex, timeout, cold_cache) as measurer:
         resolved = resolve(target, log)
         loops: dict[Workload, TuningLoop] = {}
         for distinct in dict.fromkeys(workloads):
             catalog = Catalog(distinct, resolved)
             measurer.check(catalog)
-            search = Search(catalog.space, strategy, seed)
+            search = Search(
+                catalog.space, strategy, seed, inspect=partial(measurer.reports, catalog)
+            )
             loops[distinct] = TuningLoop(catalog, search, measurer, log, report)
         log.add_device(resolved.device)
         for loop in loops.values():

@@ -26,6 +26,8 @@ def upgrade() -> None:
         sa.Column("phase", sa.String(20), nullable=False),
         sa.Column("latency", sa.Double),
         sa.Column("samples", sa.JSON, nullable=False),
+        sa.Column("cold_cache", sa.Boolean, nullable=False),
+        sa.Column("report", sa.JSON, nullable=False),
         sa.Column("message", sa.Text, nullable=False),
         sa.Column("job", sa.String(64), nullable=False),
         sa.Column("worker", sa.Text, nullable=False),

@@ -9,6 +9,7 @@ from tuner.search.strategies.uniform import RandomStrategy
 _WARM_UP = 6  # results before the model is asked
 _RANDOM_SHARE = 0.1
 _DRAWS = 200
+_SHORTLIST = 8
 _PARENTS = 5
 _NEIGHBOURS = 30  # of each parent
 
@@ -17,7 +18,7 @@ class ModelGuidedStrategy(RandomStrategy):
     def propose(self) -> Iterator[Config]:
         at_random = super().propose()
         if len(self.history.results) >= _WARM_UP and self.history.fastest(1):
-            for config in self._ranked():
+            for config in self._inspected(self._ranked()):
                 if self.rng.random() < _RANDOM_SHARE and (lucky := next(at_random, None)):
                     yield lucky
                 if config not in self.history:
@@ -25,12 +26,28 @@ class ModelGuidedStrategy(RandomStrategy):
         yield from at_random
 
     def _ranked(self) -> list[Config]:
-        model = CostModel(self.space, self.history.results, seed=self.rng.getrandbits(31))
+        model = CostModel(self.space.features, self.history.results, seed=self.rng.getrandbits(31))
         parents = [config for config, _ in self.history.fastest(_PARENTS)]
         drawn = [self.space.draw(self.rng) for _ in range(_DRAWS)]
         ranked = model.rank(self._new([*drawn, *self._neighbours(parents)]))
         # A second step, from the model's own favourites, reaches configs two changes away.
         return model.rank(self._new([*ranked[: _DRAWS // 4], *self._neighbours(ranked[:_PARENTS])]))
+
+    def _inspected(self, ranked: list[Config]) -> list[Config]:
+        """Rank the first few again, with a model that also knows what the compiler made of them."""
+        shortlist = ranked[:_SHORTLIST]
+        reports = self.inspect(shortlist) if self.inspect and shortlist else None
+        if not reports:
+            return ranked
+        for config, report in zip(shortlist, reports, strict=True):
+            self.history.describe(config, report)
+
+        def features(config: Config) -> dict[str, float]:
+            report = self.history.report(config)
+            return self.space.features(config) | {f"report:{name}": report[name] for name in report}
+
+        model = CostModel(features, self.history.results, seed=self.rng.getrandbits(31))
+        return model.rank(shortlist) + ranked[_SHORTLIST:]
 
     def _neighbours(self, parents: list[Config]) -> list[Config]:
         return [

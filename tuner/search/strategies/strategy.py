@@ -5,13 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from tuner.core.space import Config, Space
-from tuner.search.history import History
+from tuner.search.history import History, Inspect
 
 
 class Strategy(ABC):
     """It draws on `rng` alone, so that a seed and the same results give the same proposals."""
 
-    def __init__(self, space: Space, history: History, rng: random.Random) -> None:
+    def __init__(
+        self, space: Space, history: History, rng: random.Random, inspect: Inspect | None = None
+    ) -> None:
+        self.inspect = inspect
         self.space = space
         self.history = history
         self.rng = rng

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tuner.codegen.program import Buffer
 from tuner.core.op import Array
 
 ALIGNMENT = 64  # a cache line, and the widest vector
@@ -24,8 +23,3 @@ def aligned_copy(array: Array) -> Array:
 
 def address_of(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
-
-
-def shape_of(buffer: Buffer, size: int = 0) -> tuple[int, ...]:
-    """A buffer's shape, given the run-time size."""
-    return tuple(extent if isinstance(extent, int) else size for extent in buffer.shape)

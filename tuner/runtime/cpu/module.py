@@ -5,7 +5,9 @@ import itertools
 import threading
 import time
 import warnings
+import weakref
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -14,12 +16,13 @@ import llvmlite.binding as llvm
 from tuner.codegen.llvm_module import pack_symbol, print_llvm
 from tuner.codegen.machine_code import object_code
 from tuner.codegen.program import Buffer, Packer, Program
-from tuner.core.errors import CompileError, TargetError, TunerWarning
+from tuner.core.errors import ArrayError, TargetError, TunerWarning
 from tuner.core.op import Array
 from tuner.core.target import ResolvedTarget
-from tuner.runtime.host import host_runs
-from tuner.runtime.memory import address_of
-from tuner.runtime.openmp import may_fork_threads, openmp_symbols
+from tuner.runtime.cpu.call import CpuCall
+from tuner.runtime.cpu.host import host_runs
+from tuner.runtime.cpu.memory import address_of
+from tuner.runtime.cpu.openmp import may_fork_threads, openmp_symbols
 
 NO_OPENMP = "no OpenMP runtime was found (install libgomp or libomp), so kernels run on one thread"
 
@@ -41,18 +44,21 @@ class CpuModule:
         openmp = openmp_symbols() if target.threads > 1 else None
         if target.threads > 1 and openmp is None:
             warnings.warn(NO_OPENMP, TunerWarning, stacklevel=2)
-        try:
-            text = print_llvm(program, device.instruction_set, parallel=openmp is not None)
-        except NameError as error:
-            raise CompileError(str(error)) from None
+        text = print_llvm(program, device.instruction_set, parallel=openmp is not None)
 
         self.program = program
+        self._call = nullcontext(CpuCall(weakref.proxy(self)))
         self._threads = target.threads if openmp else 1
         self._table = ctypes.c_int64 * (1 + len(program.buffers) + len(program.sizes))
         symbols = ["run", "repeat", *map(pack_symbol, program.packers)]
         self._library = _link(object_code(text, device.instruction_set), symbols, openmp or {})
         self._run = _ENTRY_POINT(self._library["run"])
         self._repeat = _REPEAT(self._library["repeat"])
+
+    def call(self, stream: Any) -> AbstractContextManager[CpuCall]:
+        if stream is not None:
+            raise ArrayError("a stream is for GPU kernels, and this one runs on the CPU")
+        return self._call
 
     def pack(self, packer: Packer, source: Array, packed: Array) -> None:
         table = self._fill({packer.source: source, packer.packed: packed})

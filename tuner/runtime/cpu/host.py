@@ -25,7 +25,8 @@ def host_cpu() -> Device:
     if not isas:
         raise TargetError(f"tuner has no CPU kernels for {platform.machine()} machines")
     cores = len({_first_sibling(cpu) for cpu in _online_cpus()})
-    return Device("cpu", _model(), isas[0], cores, *(_cache_bytes(level) for level in (1, 2, 3)))
+    l1, l2, l3 = map(_cache_bytes, (1, 2, 3))
+    return Device("cpu", _model(), isas[0], cores, l1, l2, l3)
 
 
 @cache

@@ -1,0 +1,55 @@
+"""Refuses what this machine cannot measure, before any time is spent on it."""
+
+import math
+import os
+
+from tuner.core.errors import InputError, TargetError
+from tuner.core.fields import known
+from tuner.core.target import ResolvedTarget
+from tuner.runtime.cpu.host import allowed_cores, host_cpu
+from tuner.runtime.cpu.module import NO_OPENMP
+from tuner.runtime.cpu.openmp import openmp_symbols
+from tuner.runtime.cuda.gpu import gpu_for
+from tuner.templates.catalog import Catalog
+
+_HOST_BYTES = 48  # an element: for the float64 reference, its temporaries and the guarded copies
+_GPU_BYTES = 8  # an element: itself, and a packed copy or scratch memory
+
+
+def check_target(target: ResolvedTarget) -> None:
+    if target.device.gpu:
+        gpu_for(target).nvrtc  # noqa: B018 - raises unless it can compile for this GPU
+    elif target.device.name != host_cpu().name:
+        raise TargetError(f"{target.device.name} is not in this machine; tune on one that has it")
+    elif target.threads > len(allowed_cores()):
+        raise TargetError(f"cannot time {target.threads} threads on {len(allowed_cores())} cores")
+    elif target.threads > 1 and openmp_symbols() is None:
+        raise TargetError(f"{NO_OPENMP}; tune with threads=1")
+
+
+def check_memory(catalog: Catalog) -> None:
+    op = catalog.workload.fields
+    elements = sum(math.prod(known(shape)) for shape in (op.inputs() | op.outputs()).values())
+    places = {
+        "this machine": (_HOST_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    }
+    if catalog.target.device.gpu:
+        places = {"the GPU": (_GPU_BYTES, gpu_for(catalog.target).memory), **places}
+    for place, (element_bytes, present) in places.items():
+        if elements * element_bytes > present:
+            raise InputError(
+                f"checking {catalog.workload} takes about {elements * element_bytes / 2**30:.1f} "
+                f"GiB of memory, and {place} has {present / 2**30:.1f}; use a smaller workload"
+            )
+
+
+def plugin_modules(catalog: Catalog) -> list[str]:
+    """The modules that the child must import to know the workload's op and templates."""
+    definitions = [type(catalog.workload.fields), *map(type, catalog.templates.values())]
+    for definition in definitions:
+        if definition.__module__ == "__main__" or "<locals>" in definition.__qualname__:
+            raise InputError(
+                f"the measuring process cannot import {definition.__name__}; "
+                "define it at the top level of a module other than the script"
+            )
+    return list(dict.fromkeys(definition.__module__ for definition in definitions))

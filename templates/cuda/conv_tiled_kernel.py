@@ -1,0 +1,172 @@
+"""The kernel of `conv_tiled`, whose docstring shows the loop nest."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from tuner.codegen.builder import Builder, Tile
+from tuner.codegen.expressions import Condition, Index, ceil_div, fma
+from tuner.codegen.tensor import Tensor
+from tuner.core.space import Config
+from tuner.ops.group_conv2d import GroupConv2d
+from tuner.templates.cuda.parts import below, each_element, finish, in_order, load_if, together
+
+AXES = ("batch", "group", "output", "y", "x")
+
+
+@dataclass(frozen=True)
+class Split:
+    """One axis of a block: so many threads, each with so many values."""
+
+    threads: int
+    tile: int
+    is_strided: bool
+
+    @property
+    def size(self) -> int:
+        return self.threads * self.tile
+
+    def positions(self, place: Index) -> list[Index]:
+        if self.is_strided:
+            return [place + i * self.threads for i in range(self.tile)]
+        return [place * self.tile + i for i in range(self.tile)]
+
+
+class Tiling:
+    """The shapes that a config gives a block."""
+
+    def __init__(self, op: GroupConv2d, config: Config) -> None:
+        self.splits = [
+            Split(config[f"{axis}_threads"], config[f"{axis}_tile"], config.strided)
+            for axis in AXES
+        ]
+        self.threads = math.prod(split.threads for split in self.splits)
+        self.steps = config.input_step, config.tap_row_step, config.tap_step
+        images, groups, outputs, *pixels = (split.size for split in self.splits)
+        height, width = (
+            (pixels[axis] - 1) * op.stride[axis]
+            + (self.steps[1 + axis] - 1) * op.dilation[axis]
+            + 1
+            for axis in range(2)
+        )
+        # The patch is N, G, C, H, W; copying and storing it follow the order of x in memory.
+        self.patch = dict(zip("NGCHW", (images, groups, self.steps[0], height, width), strict=True))
+        self.order = "NHWGC" if op.channels_last else "NGCHW"
+        # An odd innermost extent spreads neighbouring threads over the banks.
+        *outer, inner = (self.patch[axis] for axis in self.order)
+        self.shared_input = (*outer, inner | 1)
+        self.shared_weight = (*self.steps, groups, outputs)
+
+
+class TiledKernel:
+    def __init__(self, k: Builder, op: GroupConv2d, config: Config) -> None:
+        self.k, self.op, self.config, self.tiling = k, op, config, Tiling(op, config)
+        self.x, self.y = (in_order(k[name], op.layout, "NCHW") for name in "xy")
+        self.extents = (self.x.shape[0], op.groups, op.group_outputs, *op.out_size)
+
+    def write(self) -> None:
+        k, op, tiling, splits = self.k, self.op, self.tiling, self.tiling.splits
+        weight = self._pack_weight()
+        grid = [ceil_div(extent, s.size) for extent, s in zip(self.extents, splits, strict=True)]
+        for block in k.parallel(*grid, block=tiling.threads):
+            corner = [
+                k.let(i * s.size, f"first_{a}") for i, s, a in zip(block, splits, AXES, strict=True)
+            ]
+            positions = self._thread_positions()
+            patch = in_order(k.shared("patch", *tiling.shared_input), tiling.order, "NGCHW")
+            weights = k.shared("weights", *tiling.shared_weight)
+            tile = k.tile(*(split.tile for split in splits), fill=0.0)
+
+            for channel in k.range(op.group_inputs, step=tiling.steps[0], name="input"):
+                for tap_row in k.range(op.kernel[0], step=tiling.steps[1], name="tap_row"):
+                    for tap in k.range(op.kernel[1], step=tiling.steps[2], name="tap"):
+                        self._stage_input(patch, corner, channel, tap_row, tap)
+                        self._stage_weight(
+                            weights, weight.at(0, tap_row, tap, 0, 0), corner, channel
+                        )
+                        k.barrier()
+                        self._multiply(tile, positions, patch, weights)
+                        k.barrier()
+            self._store(tile, corner, positions)
+
+    def _pack_weight(self) -> Tensor:
+        """packed[input, tap_row, tap, group, output]: the order in which a block stages it."""
+        k, op = self.k, self.op
+        shape = (op.group_inputs, *op.kernel, op.groups, op.group_outputs)
+        with k.packing(k["weight"], *shape) as packed:
+            for channel, row, tap, group, output in each_element(k, *shape):
+                value = k["weight"][group * op.group_outputs + output, channel, row, tap]
+                packed[channel, row, tap, group, output] = value
+        return packed
+
+    def _thread_positions(self) -> list[list[Index]]:
+        """Where this thread's values lie along each axis. A warp runs along y's memory."""
+        order, splits = (0, 3, 4, 1, 2) if self.op.channels_last else range(5), self.tiling.splits
+        places = self.k.unravel(
+            self.k.thread, *(splits[axis].threads for axis in order), name="place"
+        )
+        return [splits[axis].positions(places[order.index(axis)]) for axis in range(5)]
+
+    def _stage_input(
+        self, patch: Tensor, corner: list[Index], channel: Index, tap_row: Index, tap: Index
+    ) -> None:
+        k, op, tiling = self.k, self.op, self.tiling
+        top = corner[3] * op.stride[0] + tap_row * op.dilation[0] - op.padding[0]
+        left = corner[4] * op.stride[1] + tap * op.dilation[1] - op.padding[1]
+        for element in together(k, tiling.threads, *(tiling.patch[axis] for axis in tiling.order)):
+            n, g, c, h, w = (element[tiling.order.index(axis)] for axis in "NGCHW")
+            row, column = k.let(top + h, "row"), k.let(left + w, "column")
+            is_inside = self._is_inside(0, corner[0] + n) & self._is_inside(1, corner[1] + g)
+            is_inside &= below(channel + c, op.group_inputs, tiling.steps[0])
+            is_inside &= (
+                (row >= 0) & (row < op.in_size[0]) & (column >= 0) & (column < op.in_size[1])
+            )
+            value = self.x[
+                corner[0] + n, (corner[1] + g) * op.group_inputs + channel + c, row, column
+            ]
+            patch[n, g, c, h, w] = load_if(k, is_inside, value)
+
+    def _stage_weight(
+        self, weights: Tensor, packed: Tensor, corner: list[Index], channel: Index
+    ) -> None:
+        k, tiling = self.k, self.tiling
+        for c, r, t, g, o in together(k, tiling.threads, *tiling.shared_weight):
+            is_inside = self._is_inside(1, corner[1] + g) & self._is_inside(2, corner[2] + o)
+            is_inside &= below(channel + c, self.op.group_inputs, tiling.steps[0])
+            value = packed[channel + c, r, t, corner[1] + g, corner[2] + o]
+            weights[c, r, t, g, o] = load_if(k, is_inside, value)
+
+    def _multiply(
+        self, tile: Tile, positions: list[list[Index]], patch: Tensor, weights: Tensor
+    ) -> None:
+        k, op, steps, levels = self.k, self.op, self.tiling.steps, self.config.unroll
+        images, groups, outputs, rows, columns = (list(enumerate(axis)) for axis in positions)
+        for c in k.range(steps[0], unroll=steps[0] if levels > 2 else 1, name="c"):
+            for r in k.range(steps[1], unroll=steps[1] if levels > 1 else 1, name="r"):
+                for t in k.range(steps[2], unroll=steps[2] if levels > 0 else 1, name="t"):
+                    window = patch.at(0, 0, c, r * op.dilation[0], t * op.dilation[1])
+                    factors = {
+                        (g, o): k.let(weights[c, r, t, group, output], "factor")
+                        for (g, group), (o, output) in itertools.product(groups, outputs)
+                    }
+                    for (n, image), (g, group), (y, row), (x, column) in itertools.product(
+                        images, groups, rows, columns
+                    ):
+                        value = window[image, group, 0, row * op.stride[0], column * op.stride[1]]
+                        value = k.let(value, "value")
+                        for o, _ in outputs:
+                            tile[n, g, o, y, x] = fma(value, factors[g, o], tile[n, g, o, y, x])
+
+    def _store(self, tile: Tile, corner: list[Index], positions: list[list[Index]]) -> None:
+        for cell in tile:
+            place = [corner[axis] + positions[axis][i] for axis, i in enumerate(cell)]
+            is_inside: Condition = True
+            for axis, index in enumerate(place):
+                is_inside &= self._is_inside(axis, index)
+            image, group, output, row, column = place
+            channel = group * self.op.group_outputs + output
+            with self.k.when(is_inside):
+                self.y[image, channel, row, column] = finish(self.k, self.op, tile[cell], channel)
+
+    def _is_inside(self, axis: int, index: Index) -> Condition:
+        return below(index, self.extents[axis], self.tiling.splits[axis].size)

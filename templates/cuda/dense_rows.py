@@ -1,0 +1,126 @@
+"""Dense on a GPU for few rows, where reading the weights is all the work.
+
+for block in grid(m / rows, n / (teams * columns)):
+    for team in block:                                  # `warps` warps split the sum over k
+        for step in the thread's share of k by unroll:
+            tile[rows, columns] += dot(x[rows, step], weight[columns, step])   # `lanes` wide
+        y[rows, columns] = activation(sum of the team's tiles + bias)
+"""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from tuner.codegen.builder import Builder
+from tuner.codegen.expressions import ceil_div, equal, fma, minimum
+from tuner.core.device import WARP
+from tuner.core.fields import known
+from tuner.core.space import Config
+from tuner.ops.dense import Dense
+from tuner.templates.cuda.parts import below, finish, lanes_of, reduce_in_warp, vector_widths
+from tuner.templates.cuda.resources import Resources
+from tuner.templates.registry import register_template
+from tuner.templates.sizes import count, even_sizes, nearest, powers_of_two
+from tuner.templates.template import Knob, Template
+
+_FEW_ROWS = 32
+
+
+@register_template
+class CudaDenseRows(Template[Dense]):
+    name = "cuda_dense_rows"
+    ops = ("dense",)
+    kind = "cuda"
+    any_size = True
+
+    @property
+    def m(self) -> int:
+        return max(known((self.op.m,))[0], 1)
+
+    def applies(self) -> bool:
+        return self.m <= _FEW_ROWS
+
+    def preference(self) -> int:
+        return 1 if self.m <= 8 else -1
+
+    def knobs(self) -> Mapping[str, Knob]:
+        return {
+            "rows": Knob("rows of a thread's register tile", even_sizes(self.m, (1, 2, 4, 8))),
+            "columns": Knob(
+                "columns of a thread's register tile", powers_of_two(1, min(self.op.n, 4))
+            ),
+            "warps": Knob(
+                "warps that share the sum over k", powers_of_two(1, min(self.op.k // 128, 8))
+            ),
+            "teams": Knob("such teams in a block", [1, 2, 4, 8]),
+            "lanes": Knob("values in a load", vector_widths(self.op.k)),
+            "unroll": Knob("loads in one trip", [1, 2, 4]),
+        }
+
+    def violation(self, config: Config) -> str | None:
+        return self._resources(config).violation(self.device)
+
+    def default(self) -> Mapping[str, Any]:
+        knobs, columns = self.knobs(), 1 if self.m == 1 else min(self.op.n, 2)
+        warps = nearest(knobs["warps"].values, 16 * self.device.cores * columns / self.op.n)
+        return {
+            "rows": knobs["rows"].values[-1],
+            "columns": columns,
+            "warps": warps,
+            "teams": max(4 // warps, 1),
+            "lanes": knobs["lanes"].values[-1],
+            "unroll": 4 if self.m <= 2 else 1,
+        }
+
+    def features(self, config: Config) -> Mapping[str, float]:
+        return self._resources(config).features(self.device)
+
+    def kernel(self, k: Builder, config: Config) -> None:
+        op, x, lanes, m = self.op, k["x"], config.lanes, k["x"].shape[0]
+        team_threads, width = config.warps * WARP, config.teams * config.columns
+        grid = ceil_div(m, config.rows), count(op.n, width)
+        for down, across in k.parallel(*grid, block=config.teams * team_threads):
+            team, member = k.unravel(k.thread, config.teams, team_threads, name="place")
+            top, left = down * config.rows, k.let(across * width + team * config.columns, "left")
+            # Rows and columns past the end repeat the last, so that every thread stays in step.
+            inputs = [x.part(minimum(top + i, m - 1)) for i in range(config.rows)]
+            weights = [k["weight"].part(minimum(left + j, op.n - 1)) for j in range(config.columns)]
+
+            tile = k.tile(config.rows, config.columns, fill=0.0)
+            for step in k.range(
+                member * lanes, op.k, step=team_threads * lanes, unroll=config.unroll
+            ):
+                a, b = (
+                    [lanes_of(k.let(line.load(step, lanes=lanes), "operand")) for line in side]
+                    for side in (inputs, weights)
+                )
+                for lane in range(lanes):
+                    for i, j in tile:
+                        tile[i, j] = fma(a[i][lane], b[j][lane], tile[i, j])
+
+            sums = k.shared("sums", config.teams, config.rows, config.columns, config.warps).part(
+                team
+            )
+            for i, j in tile:
+                tile[i, j] = reduce_in_warp(k, tile[i, j], WARP, operator.add)
+            with k.when(equal(member % WARP, 0)):
+                for i, j in tile:
+                    sums[i, j, member // WARP] = tile[i, j]
+            k.barrier()
+            with k.when(member < config.rows * config.columns):
+                row, column = k.unravel(member, config.rows, config.columns)
+                with k.when(below(top + row, m, config.rows) & below(left + column, op.n, width)):
+                    total = sum(
+                        (sums[row, column, w] for w in range(1, config.warps)), sums[row, column, 0]
+                    )
+                    k["y"][top + row, left + column] = finish(k, op, total, left + column)
+
+    def _resources(self, config: Config) -> Resources:
+        cells = config.rows * config.columns
+        return Resources(
+            blocks=count(self.m, config.rows) * count(self.op.n, config.teams * config.columns),
+            threads=config.teams * config.warps * WARP,
+            values=cells + (config.rows + config.columns) * (config.lanes + 2),
+            shared=config.teams * cells * config.warps,
+            run=WARP * config.lanes,
+        )

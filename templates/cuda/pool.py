@@ -1,0 +1,165 @@
+"""Adaptive pooling on a GPU, with a team for each window: a thread, a warp, or up to a block.
+
+    for block in grid(outputs / (threads / team)):
+        for window in block:
+            total = combine(x[the member's share of the window])    # `lanes` channels at once
+            y[window] = finish(combine(the team's totals))
+
+Channels first, a team is neighbouring threads along a window's rows, which combine by warp
+shuffles. Channels last, neighbouring threads are neighbouring channels, and a team combines through
+shared memory.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tuner.codegen.builder import Builder
+from tuner.codegen.expressions import Condition, Expr, Index, ceil_div, equal, minimum
+from tuner.codegen.tensor import Tensor
+from tuner.core.device import WARP
+from tuner.core.fields import known
+from tuner.core.space import Config
+from tuner.templates.cuda.parts import below, reduce_in_warp, vector_widths
+from tuner.templates.cuda.resources import Resources
+from tuner.templates.pooling import Axis, PoolTemplate
+from tuner.templates.registry import register_template
+from tuner.templates.sizes import count, nearest, powers_of_two
+from tuner.templates.template import Knob
+
+
+@register_template
+class CudaPool(PoolTemplate):
+    name = "cuda_pool"
+    kind = "cuda"
+
+    def knobs(self) -> Mapping[str, Knob]:
+        op = self.op
+        return {
+            "threads": Knob("threads in a block", [64, 128, 256, 512, 1024]),
+            "team": Knob("threads that share a window", powers_of_two(1, min(op.terms(), 1024))),
+            "lanes": Knob(
+                "channels in a load", vector_widths(op.channels) if op.channels_last else [1]
+            ),
+            "unroll": Knob("loads in one trip", [1, 4, 8]),
+        }
+
+    def violation(self, config: Config) -> str | None:
+        if config.team > config.threads:
+            return "a team cannot be larger than its block"
+        return self._resources(config).violation(self.device)
+
+    def default(self) -> Mapping[str, Any]:
+        knobs, op = self.knobs(), self.op
+        lanes = knobs["lanes"].values[-1]
+        to_fill_the_gpu = 512 * self.device.cores * lanes / max(self._outputs(), 1)
+        if op.channels_last:
+            team = min(to_fill_the_gpu, op.terms() / 4, 64)
+        else:
+            along_a_row = min(self.axes(merge=True)[-1].lengths[0], WARP)
+            team = min(max(to_fill_the_gpu, along_a_row), op.terms() / 2, 256)
+        return {
+            "threads": 256,
+            "team": nearest(knobs["team"].values, team),
+            "lanes": lanes,
+            "unroll": 4,
+        }
+
+    def features(self, config: Config) -> Mapping[str, float]:
+        share = {"elements_a_thread": count(self.op.terms(), config.team)}
+        return self._resources(config).features(self.device) | share
+
+    def kernel(self, k: Builder, config: Config) -> None:
+        op, axes, team, lanes = self.op, self.axes(merge=True), config.team, config.lanes
+        batch, windows = k["x"].shape[0], config.threads // team
+        # Either layout is [planes, depth, height, width, channels], with one of the two ends 1.
+        planes, channels = (batch, op.channels) if op.channels_last else (batch * op.channels, 1)
+        x = k["x"].reshape(planes, *(axis.extent for axis in axes), channels)
+        grid = (planes, *(axis.windows for axis in axes), channels // lanes)
+        outputs = planes * (math.prod(op.output_size) * channels // lanes)
+
+        for (block,) in k.parallel(ceil_div(outputs, windows), block=config.threads):
+            if op.channels_last:
+                member, slot = k.unravel(k.thread, team, windows, name="place")
+            else:
+                slot, member = k.unravel(k.thread, windows, team, name="place")
+            output = k.let(block * windows + slot, "output")
+            # A team past the end repeats the last window, so that every thread stays in step.
+            plane, *position, vector = k.unravel(minimum(output, outputs - 1), *grid)
+            starts, lengths = zip(
+                *(a.window(k, i) for a, i in zip(axes, position, strict=True)), strict=True
+            )
+            window = x.part(plane).at(*starts, vector * lanes)
+
+            total = self._member_total(k, config, window, axes, lengths, member)
+            total = self._team_total(k, config, total, slot, member)
+            with k.when(equal(member, 0) & below(output, outputs, windows)):
+                elements = lengths[0] * lengths[1] * lengths[2]
+                k["y"].reshape(outputs * lanes)[output * lanes] = self.finish(k, total, elements)
+
+    def _member_total(
+        self,
+        k: Builder,
+        config: Config,
+        x: Tensor,
+        axes: list[Axis],
+        lengths: Sequence[Index],
+        member: Index,
+    ) -> Expr:
+        """Members walk the largest window that there is, so that they divide only by constants."""
+        total, box = k.variable(self.neutral(config.lanes), "total"), [a.lengths[-1] for a in axes]
+        for element in k.range(member, math.prod(box), step=config.team, unroll=config.unroll):
+            position = k.unravel(element, *box)
+            is_inside: Condition = True
+            for index, length in zip(position, lengths, strict=True):
+                is_inside &= isinstance(length, int) or index < length
+            with k.when(is_inside):
+                value = k.let(x.load(*position, 0, lanes=config.lanes), "value")
+                k.assign(total, self.combine(total, value))
+        return total
+
+    def _team_total(
+        self, k: Builder, config: Config, total: Expr, slot: Index, member: Index
+    ) -> Expr:
+        """The whole window's total, which only a team's first member gets."""
+        lanes, in_warp = config.lanes, self._combined_in_warp(config)
+        total = reduce_in_warp(k, total, in_warp, self.combine)
+        parts = config.team // in_warp
+        if parts == 1:
+            return total
+        shared = k.shared("totals", parts, config.threads // config.team, lanes).at(0, slot, 0)
+        part, leads = k.let(member // in_warp, "part"), in_warp == 1 or equal(member % in_warp, 0)
+        with k.when(leads):
+            shared[part, 0, 0] = total
+        for shift in reversed(range(parts.bit_length() - 1)):
+            k.barrier()
+            with k.when(leads & (part < 1 << shift)):
+                pair = (
+                    k.let(shared.load(part + i, 0, 0, lanes=lanes), "total")
+                    for i in (0, 1 << shift)
+                )
+                shared[part, 0, 0] = self.combine(*pair)
+        return shared.load(0, 0, 0, lanes=lanes)
+
+    def _combined_in_warp(self, config: Config) -> int:
+        return 1 if self.op.channels_last else int(min(config.team, WARP))
+
+    def _outputs(self) -> int:
+        return math.prod(known(self.op.outputs()["y"]))
+
+    def _resources(self, config: Config) -> Resources:
+        windows, parts = (
+            config.threads // config.team,
+            config.team // self._combined_in_warp(config),
+        )
+        if self.op.channels_last:
+            run = min(min(windows, WARP) * config.lanes, self.op.channels)
+        else:
+            run = min(config.team, self.axes(merge=True)[-1].lengths[0], WARP)
+        return Resources(
+            blocks=count(self._outputs() // config.lanes, windows),
+            threads=config.threads,
+            values=config.lanes * (1 + config.unroll),
+            shared=parts * windows * config.lanes if parts > 1 else 0,
+            run=run,
+        )

@@ -1,0 +1,137 @@
+"""Prints a program as CUDA C that needs no header.
+
+Each stage is a kernel, launched on a one-dimensional grid. Its arguments are its buffers, which
+must be aligned to 16 bytes, and then the run-time sizes.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tuner.codegen.cuda_expressions import HELPERS, ExpressionPrinter, name_of, type_name
+from tuner.codegen.expressions import INDEX, Var
+from tuner.codegen.program import (
+    Assign,
+    Barrier,
+    Buffer,
+    Declare,
+    For,
+    If,
+    Packer,
+    Program,
+    Stage,
+    Statement,
+    Store,
+)
+from tuner.codegen.ranges import Range, range_of
+from tuner.core.errors import CompileError
+from tuner.core.fields import MAX_ELEMENTS
+
+MAX_BLOCKS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel of the source, and how to call it."""
+
+    name: str
+    stage: Stage
+    buffers: Sequence[Buffer]
+    sizes: Sequence[Var]
+
+    def blocks(self, size: int = 0) -> int:
+        return range_of(self.stage.tasks, dict.fromkeys(self.sizes, Range(size, size))).high
+
+
+def launches(program: Program, packer: Packer | None = None) -> list[Launch]:
+    """The kernels that run the program, or one of its packers, in order."""
+    if packer:
+        stem, stages, buffers = (
+            f"pack_{packer.source.name}",
+            packer.stages,
+            [packer.source, packer.packed],
+        )
+    else:
+        stem, stages, buffers = "run", program.stages, program.run_buffers
+    return [Launch(f"{stem}_{n}", stage, buffers, program.sizes) for n, stage in enumerate(stages)]
+
+
+def print_cuda(program: Program) -> str:
+    kernels = [
+        "\n".join(_kernel(launch, packer.packed if packer else None))
+        for packer in [*program.packers, None]
+        for launch in launches(program, packer)
+    ]
+    helpers = [text for name, text in HELPERS.items() if any(f"{name}(" in k for k in kernels)]
+    return "\n\n".join([*helpers, *kernels]) + "\n"
+
+
+def _kernel(launch: Launch, filling: Buffer | None) -> Iterator[str]:
+    stage, printer = launch.stage, ExpressionPrinter()
+    if not stage.block:
+        raise CompileError("a GPU's parallel loop needs `block`, its number of threads")
+    printer.ranges = dict.fromkeys(launch.sizes, Range(0, MAX_ELEMENTS))
+    printer.ranges[stage.task] = Range(
+        0, min(range_of(stage.tasks, printer.ranges).high, MAX_BLOCKS) - 1
+    )
+    printer.ranges[stage.thread] = Range(0, stage.block - 1)
+
+    def parameter(buffer: Buffer) -> str:
+        is_read_only = buffer.role in ("input", "packed") and buffer is not filling
+        return f"{'const ' * is_read_only}float* __restrict__ {name_of(buffer)}"
+
+    parameters = [*map(parameter, launch.buffers), *map(printer.declaration, launch.sizes)]
+    yield f"// Launch {printer.value(stage.tasks)} blocks of {stage.block} threads."
+    yield f'extern "C" __global__ void __launch_bounds__({stage.block}) {launch.name}('
+    yield ",\n".join(f"    {parameter}" for parameter in parameters) + ") {"
+    for buffer in stage.shared:
+        elements = math.prod(buffer.extents())
+        array = f"{name_of(buffer)}[{elements}]"
+        yield f"  __shared__ __align__(16) float {array};  // {list(buffer.shape)}"
+    yield f"  const {printer.declaration(stage.task)} = blockIdx.x;"
+    yield f"  const {printer.declaration(stage.thread)} = threadIdx.x;"
+    yield from _block(printer, stage.body)
+    yield "}"
+
+
+def _block(printer: ExpressionPrinter, body: Sequence[Statement]) -> Iterator[str]:
+    return (f"  {line}" for statement in body for line in _statement(printer, statement))
+
+
+def _statement(printer: ExpressionPrinter, statement: Statement) -> Iterator[str]:
+    """A prefetch is only a hint, and prints as nothing."""
+    match statement:
+        case Declare(var, value):
+            if var.type == INDEX and not var.mutable:
+                printer.ranges[var] = range_of(value, printer.ranges)
+            qualifier = "" if var.mutable else "const "
+            yield f"{qualifier}{printer.declaration(var)} = {printer.value(value)};"
+        case Assign(var, value):
+            yield f"{name_of(var)} = {printer.value(value)};"
+        case Store(buffer, offset, value, active) if 1 < active == value.type.lanes:
+            place = f"*({type_name(value.type)}*)&{printer.element(buffer, offset)}"
+            yield f"{place} = {printer.value(value)};"
+        case Store(buffer, offset, value, active):
+            for lane in range(active):
+                place = printer.element(buffer, offset + lane)
+                yield f"{place} = {printer.lane(value, lane).text};"
+        case For(var, start, stop, step, body, unroll):
+            first, last = range_of(start, printer.ranges), range_of(stop, printer.ranges)
+            printer.ranges[var] = Range(first.low, max(first.high, last.high + step))
+            name, advance = name_of(var), "++" if step == 1 else f" += {step}"
+            header = (
+                f"{printer.declaration(var)} = {printer.value(start)}; {printer.value(var < stop)}"
+            )
+            yield f"#pragma unroll {unroll}"
+            yield f"for ({header}; {name}{advance}) {{"
+            yield from _block(printer, body)
+            yield "}"
+        case If(condition, body, otherwise):
+            yield f"if ({printer.value(condition)}) {{"
+            yield from _block(printer, body)
+            if otherwise:
+                yield "} else {"
+                yield from _block(printer, otherwise)
+            yield "}"
+        case Barrier():
+            yield "__syncthreads();"

@@ -1,0 +1,1 @@
+"""Kernels on this machine's NVIDIA GPUs, through PyCUDA."""

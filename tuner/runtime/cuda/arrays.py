@@ -1,0 +1,105 @@
+"""Arrays in GPU memory: our own, and views of other libraries'."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tuner.core.errors import ArrayError, DeviceError
+from tuner.core.op import Array
+from tuner.runtime.arguments import check_dtype
+from tuner.runtime.cuda.gpu import Gpu
+
+LEGACY_STREAM = 1  # how the array interface and the driver both name the default stream
+ALIGNMENT = 16  # of the widest load
+
+
+def release_in_context(owner: object, gpu: Gpu, held: list[Any] | dict[str, Any]) -> None:
+    """Drop PyCUDA objects when `owner` goes. Another thread would leak them, without a context."""
+
+    def release() -> None:
+        with suppress(DeviceError), gpu.current():
+            held.clear()
+
+    weakref.finalize(owner, release)
+
+
+class GpuArray:
+    """A float32 array on a GPU. PyTorch and CuPy take it without a copy; `numpy()` copies it."""
+
+    dtype = np.dtype(np.float32)
+
+    def __init__(self, gpu: Gpu, shape: Sequence[int], stream: int = LEGACY_STREAM) -> None:
+        self.shape = tuple(shape)
+        self.nbytes = math.prod(shape) * self.dtype.itemsize
+        self.address = 0
+        self._gpu = gpu
+        self._stream = stream
+        if self.nbytes:
+            with gpu.current() as cuda:
+                allocation = cuda.mem_alloc(self.nbytes)
+            self.address = int(allocation)
+            release_in_context(self, gpu, [allocation])
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        data = (self.address, False)
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": "<f4",
+            "data": data,
+            "stream": self._stream,
+        }
+
+    def numpy(self) -> Array:
+        host = np.empty(self.shape, np.float32)
+        if self.nbytes:
+            with self._gpu.current() as cuda:
+                cuda.Context.synchronize()
+                cuda.memcpy_dtoh(host, self.address)
+        return host
+
+
+@dataclass(frozen=True)
+class GpuView:
+    """What `__cuda_array_interface__` says of a caller's array."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_read_only: bool
+    stream: int | None  # on which it is being written
+
+    @classmethod
+    def of(cls, name: str, interface: dict[str, Any]) -> "GpuView":
+        check_dtype(name, np.dtype(interface["typestr"]))
+        if interface.get("mask") is not None:
+            raise ArrayError(f"{name} is masked, which kernels do not support")
+        shape, (address, is_read_only) = tuple(interface["shape"]), interface["data"]
+        strides = tuple(interface.get("strides") or _row_major(shape))
+        return cls(address, shape, strides, is_read_only, interface.get("stream"))
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether a kernel can take it as it is."""
+        axes = zip(self.shape, self.strides, _row_major(self.shape), strict=True)
+        is_contiguous = all(extent == 1 or stride == wanted for extent, stride, wanted in axes)
+        return not self.span or (is_contiguous and self.address % ALIGNMENT == 0)
+
+    @property
+    def span(self) -> range:
+        """The addresses from its first byte to its last."""
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        if 0 in self.shape:
+            return range(0)
+        before, after = sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches)
+        return range(self.address + before, self.address + after + 4)
+
+
+def _row_major(shape: tuple[int, ...]) -> list[int]:
+    return [4 * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

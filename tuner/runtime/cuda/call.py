@@ -1,0 +1,143 @@
+"""One call of a kernel on a GPU."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tuner.codegen.program import Buffer, Packer
+from tuner.core.errors import ArrayError
+from tuner.core.op import Array
+from tuner.runtime.arguments import as_array, check_output, cuda_interface
+from tuner.runtime.cuda.arrays import ALIGNMENT, LEGACY_STREAM, GpuArray, GpuView
+from tuner.runtime.cuda.driver import ordinal_of, pycuda, wait_for
+
+if TYPE_CHECKING:
+    from tuner.runtime.cuda.module import CudaModule
+
+
+def stream_handle(stream: Any) -> int:
+    """The driver's handle of a stream from PyTorch, CuPy or PyCUDA, or of a plain number."""
+    if stream is None:
+        return LEGACY_STREAM
+    if hasattr(stream, "__cuda_stream__"):
+        stream = stream.__cuda_stream__()[1]
+    for attribute in ("cuda_stream", "ptr", "handle"):
+        stream = getattr(stream, attribute, stream)
+    if not isinstance(stream, int) or isinstance(stream, bool) or stream < 0:
+        raise ArrayError(f"stream must be a CUDA stream or its handle, not {stream!r}")
+    return stream or LEGACY_STREAM
+
+
+class CudaCall:
+    """A `Call` whose work is ordered as if it were all in the caller's stream.
+
+    NumPy arrays are copied, and GPU arrays are not. The context must be current throughout.
+    """
+
+    def __init__(self, module: "CudaModule", caller: int) -> None:
+        self._module = module
+        self._gpu = module.gpu
+        self._caller = caller
+        self._stream = None if caller == LEGACY_STREAM else self._gpu.companion(caller)
+        self._handle: int = self._stream.handle if self._stream else LEGACY_STREAM
+        self._has_gpu_inputs = False
+        self._has_run = False
+        self._temporaries: list[GpuArray] = []
+        if self._stream:
+            wait_for(caller, self._handle)
+
+    def end(self) -> None:
+        """Freeing a temporary needs its work done; and what is bound must suit any later stream."""
+        if self._temporaries or not self._has_run:
+            self._synchronize()
+        elif self._stream:
+            wait_for(self._handle, self._caller)
+
+    def input(self, name: str, value: Any) -> GpuView | Array:
+        if (interface := cuda_interface(name, value)) is None:
+            return as_array(name, value)
+        self._has_gpu_inputs = True
+        return self._view(name, interface)
+
+    def output(self, name: str, value: Any, others: Mapping[str, Any]) -> GpuView | Array:
+        if (interface := cuda_interface(name, value)) is None:
+            on_host = {key: array for key, array in others.items() if isinstance(array, np.ndarray)}
+            return check_output(name, value, on_host)
+        view = self._view(name, interface)
+        if view.is_read_only:
+            raise ArrayError(f"{name} is read-only")
+        if not view.is_usable:
+            raise ArrayError(f"{name} must be contiguous and aligned to {ALIGNMENT} bytes")
+        for other, array in others.items():
+            span = array.span if isinstance(array, GpuView) else range(0)
+            if max(span.start, view.span.start) < min(span.stop, view.span.stop):
+                raise ArrayError(f"{name} overlaps {other}")
+        return view
+
+    def empty(self, shape: Sequence[int]) -> GpuArray:
+        return GpuArray(self._gpu, shape, self._caller)
+
+    def readable(self, array: GpuView | Array, keep: bool) -> GpuView | GpuArray:
+        if isinstance(array, GpuView) and array.is_usable and not keep:
+            return array
+        copy = self._temporary(array.shape)
+        if not copy.nbytes:
+            return copy
+        if isinstance(array, GpuView) and array.is_usable:
+            pycuda().memcpy_dtod_async(copy.address, array.address, copy.nbytes, self._stream)
+        else:
+            host = self._gather(array) if isinstance(array, GpuView) else array
+            pycuda().memcpy_htod_async(copy.address, np.ascontiguousarray(host), self._stream)
+        return copy
+
+    def writable(self, array: GpuView | Array) -> GpuView | GpuArray:
+        return array if isinstance(array, GpuView) else self._temporary(array.shape)
+
+    def pack(self, packer: Packer, source: GpuView | GpuArray, packed: GpuArray) -> None:
+        self._temporaries.append(packed)
+        addresses = {packer.source: source.address, packer.packed: packed.address}
+        self._module.launch(addresses, stream=self._stream, packer=packer)
+
+    def run(self, arrays: Mapping[Buffer, GpuView | GpuArray], size: int) -> None:
+        self._has_run = True
+        with self._module.scratch(self._handle, size) as scratch:
+            addresses = {buffer: array.address for buffer, array in {**arrays, **scratch}.items()}
+            self._module.launch(addresses, size, self._stream)
+
+    def result(self, written: GpuView | GpuArray, out: GpuView | Array | None) -> Any:
+        if isinstance(out, GpuView) or (out is None and self._has_gpu_inputs):
+            return written
+        host = np.empty(written.shape, np.float32) if out is None else out
+        self._download(host, written.address)
+        return host
+
+    def _view(self, name: str, interface: dict[str, Any]) -> GpuView:
+        view = GpuView.of(name, interface)
+        if view.span and (ordinal := ordinal_of(view.address)) not in (None, self._gpu.ordinal):
+            raise ArrayError(
+                f"{name} is on cuda:{ordinal}, and the kernel on cuda:{self._gpu.ordinal}"
+            )
+        if view.stream not in (None, self._caller):
+            wait_for(view.stream or LEGACY_STREAM, self._handle)
+        return view
+
+    def _temporary(self, shape: Sequence[int]) -> GpuArray:
+        self._temporaries.append(self.empty(shape))
+        return self._temporaries[-1]
+
+    def _gather(self, view: GpuView) -> Array:
+        """A strided or misaligned array, by way of the host."""
+        memory = np.empty(len(view.span), np.uint8)
+        self._download(memory, view.span.start)
+        return np.ndarray(
+            view.shape, np.float32, memory, view.address - view.span.start, view.strides
+        )
+
+    def _download(self, host: Array, address: int) -> None:
+        if host.size:
+            pycuda().memcpy_dtoh_async(host, address, self._stream)
+            self._synchronize()
+
+    def _synchronize(self) -> None:
+        (self._stream or pycuda().Context).synchronize()

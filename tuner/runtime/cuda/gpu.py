@@ -1,0 +1,104 @@
+"""One of this machine's GPUs."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, cached_property
+from typing import Any
+
+from tuner.codegen.nvrtc import Nvrtc, find_nvrtc
+from tuner.core.device import Device, GpuLimits
+from tuner.core.errors import DeviceError, TargetError
+from tuner.core.target import ResolvedTarget
+from tuner.runtime.cuda.driver import cuda_version, pycuda
+
+_LIMITS = {
+    "block_threads": "MAX_THREADS_PER_BLOCK",
+    "block_shared": "MAX_SHARED_MEMORY_PER_BLOCK",
+    "block_registers": "MAX_REGISTERS_PER_BLOCK",
+    "core_threads": "MAX_THREADS_PER_MULTIPROCESSOR",
+    "core_shared": "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR",
+    "core_registers": "MAX_REGISTERS_PER_MULTIPROCESSOR",
+}
+_MAX_BLOCKS_PER_MULTIPROCESSOR = 106  # a device attribute that PyCUDA has no name for
+
+
+class Gpu:
+    """Making one takes no GPU memory; the context is retained on first use."""
+
+    def __init__(self, ordinal: int) -> None:
+        names, handle = pycuda().device_attribute, pycuda().Device(ordinal)
+        limits = {
+            field: handle.get_attribute(getattr(names, name)) for field, name in _LIMITS.items()
+        }
+        blocks = handle.get_attribute(names(_MAX_BLOCKS_PER_MULTIPROCESSOR))
+        self.ordinal = ordinal
+        self.bus_id: str = handle.pci_bus_id()
+        self.memory: int = handle.total_memory()
+        self.device = Device(
+            kind="cuda",
+            model=handle.name(),
+            isa="sm_{}{}".format(*handle.compute_capability()),
+            cores=handle.get_attribute(names.MULTIPROCESSOR_COUNT),
+            l2=handle.get_attribute(names.L2_CACHE_SIZE),
+            gpu=GpuLimits(**limits, core_blocks=blocks),
+        )
+        self._handle = handle
+        self._context: Any = None
+        self._lock = threading.Lock()
+        self._companions: dict[int, Any] = {}
+
+    @cached_property
+    def nvrtc(self) -> Nvrtc:
+        nvrtc = find_nvrtc(cuda_version()[0], self.device.isa)
+        nvrtc.check_supports(self.device.isa)
+        return nvrtc
+
+    @contextmanager
+    def current(self) -> Iterator[Any]:
+        """Work in the primary context, as PyTorch and CuPy do. Yields PyCUDA's driver."""
+        cuda = pycuda()
+        try:
+            if self._context is None:
+                with self._lock:
+                    self._context = self._context or self._handle.retain_primary_context()
+            self._context.push()
+            try:
+                yield cuda
+            finally:
+                self._context.pop()
+        except cuda.MemoryError:
+            advice = "free some (see `nvidia-smi`), or use a smaller workload"
+            raise DeviceError(f"cuda:{self.ordinal} has not enough memory; {advice}") from None
+        except cuda.Error as error:
+            raise DeviceError(f"cuda:{self.ordinal}: {error}") from None
+
+    def companion(self, stream: int) -> Any:
+        """A PyCUDA stream to work in for another library's. The context must be current."""
+        if stream not in self._companions:
+            self._companions.setdefault(stream, pycuda().Stream(1))  # non-blocking
+        return self._companions[stream]
+
+
+@cache
+def gpus() -> tuple[Gpu, ...]:
+    cuda = pycuda()
+    try:
+        return tuple(Gpu(ordinal) for ordinal in range(cuda.Device.count()))
+    except cuda.Error as error:
+        raise TargetError(f"cannot read the GPUs ({error}); check `nvidia-smi`") from None
+
+
+def gpu_number(ordinal: int) -> Gpu:
+    if ordinal >= len(gpus()):
+        present = ", ".join(f"cuda:{gpu.ordinal}" for gpu in gpus()) or "none"
+        raise TargetError(f"there is no cuda:{ordinal}; this machine has {present}")
+    return gpus()[ordinal]
+
+
+def gpu_for(target: ResolvedTarget) -> Gpu:
+    """The GPU that a target named by number, else the first of its model."""
+    for gpu in gpus() if target.ordinal is None else [gpu_number(target.ordinal)]:
+        if gpu.device.name == target.device.name:
+            return gpu
+    raise TargetError(f"{target.device.name} is not in this machine; run on one that has it")

@@ -1,9 +1,12 @@
 import dataclasses
+import importlib.util
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import tuner
+from tests.cuda.emulation.build import build_driver_double
+from tests.support import require, skip_unless_in_ci
 from tuner.core.device import INSTRUCTION_SETS
 from tuner.runtime.devices import resolve
 
@@ -34,3 +37,27 @@ def db(tmp_path, monkeypatch):
 @pytest.fixture
 def target():
     return resolve(tuner.Target("cpu", threads=1))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the CUDA tests on a real device")
+
+
+@pytest.fixture(scope="session")
+def on_gpu(request):
+    return request.config.getoption("--gpu")
+
+
+@pytest.fixture(scope="session")
+def double(tmp_path_factory):
+    """The environment for a process whose NVIDIA driver is the test double."""
+    require("g++")
+    if not importlib.util.find_spec("pycuda"):
+        skip_unless_in_ci("needs PyCUDA: run `make cuda`")
+    return build_driver_double(tmp_path_factory.mktemp("double"))
+
+
+@pytest.fixture(scope="session")
+def driver(request, on_gpu):
+    """The environment for a process that has a driver: the real one with `--gpu`."""
+    return {} if on_gpu else request.getfixturevalue("double")

@@ -3,12 +3,15 @@
 import dataclasses
 import json
 import os
+import random
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import tuner
 from tuner.core.target import ResolvedTarget
@@ -90,3 +93,23 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     except OSError:
         return False
+
+
+def skip_unless_in_ci(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def require(program):
+    if not shutil.which(program):
+        skip_unless_in_ci(f"needs {program}")
+
+
+def sampled_configs(catalog, samples, seed=0):
+    """Each template's default, then random configs. Each is printed, to show if a test fails."""
+    rng, templates = random.Random(seed), catalog.templates
+    defaults = [
+        catalog.check({"template": name, **templates[name].default()}) for name in templates
+    ]
+    for config in [*defaults, *(catalog.space.sample(rng) for _ in range(samples))]:
+        print(config)
+        yield config

@@ -3,15 +3,12 @@ import pytest
 
 import tuner
 from tuner.codegen.expressions import constant, equal, select, to_float
-from tuner.runtime.cpu import CpuModule
-from tuner.runtime.memory import shape_of
+from tuner.runtime.cpu.module import CpuModule
 
 
 def run(k, target, size=0, **inputs):
     program = k.finish()
-    arrays = {
-        b: inputs.get(b.name, np.zeros(shape_of(b, size), np.float32)) for b in program.buffers
-    }
+    arrays = {b: inputs.get(b.name, np.zeros(b.extents(size), np.float32)) for b in program.buffers}
     CpuModule(program, target).run(arrays, size)
     return [arrays[buffer] for buffer in program.outputs.values()]
 

@@ -10,7 +10,7 @@ from tests.support import children_of, is_running, python, wait_until
 from tuner.measure import local
 from tuner.measure.local import LocalMeasurer
 from tuner.measure.locks import exclusive_cores, lock_folder
-from tuner.runtime.host import allowed_cores
+from tuner.runtime.cpu.host import allowed_cores
 from tuner.templates.catalog import Catalog
 
 

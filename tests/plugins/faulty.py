@@ -45,14 +45,22 @@ class Faulty(tuner.Template):
                     packed[i] = x[i]
             x = packed
         repeats = {"slow": 2000, "hang": 2**62}.get(behaviour, 1)
-        for _ in k.parallel(1):
+        for _ in k.parallel(1, block=int(self.kind == "cuda")):
             for _ in k.range(repeats):
+                if self.kind == "cuda":
+                    k.barrier()  # or the compiler would drop the repeats
                 for i in k.range(size - (behaviour == "unwritten")):
                     value = x[i] * (3.0 if behaviour == "wrong" else 2.0)
                     y[i] = y[i] + value if behaviour == "accumulates" else value
-            if stray := {"crash": -(2**50), "overrun": size, "underrun": -1}.get(behaviour):
+            if stray := {"crash": 2**44, "overrun": size, "underrun": -1}.get(behaviour):
                 y[stray] = 1.0
             if behaviour == "writes_packed":
                 x[0] = 0.0
             if behaviour == "reads_past_input":
                 k.let(x[size])
+
+
+@tuner.register_template
+class FaultyOnGpu(Faulty):
+    name = "faulty_cuda"
+    kind = "cuda"

@@ -85,7 +85,7 @@ def test_kernel_for_another_architecture_is_refused():
 
 PARALLEL = """
 import os, numpy as np, tuner
-from tuner.runtime import openmp
+from tuner.runtime.cpu import openmp
 {before}
 kernel = tuner.build(tuner.Workload("dense", m=64, n=512, k=8), tuner.Target("cpu", threads=3))
 x, weight = np.ones((64, 8), np.float32), np.ones((512, 8), np.float32)

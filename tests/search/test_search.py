@@ -58,6 +58,22 @@ def test_search_goes_on_when_everything_fails(strategy):
     assert (len(asked), search.best) == (20, None)
 
 
+def test_costly_reports_reorder_the_shortlist():
+    def seconds(config):
+        return 1 + config.a * 7919 % 101 / 10  # no pattern in the knob itself
+
+    def inspect(configs):
+        return [{"spills": seconds(config)} for config in configs]
+
+    def mean_proposed(**options):
+        search = tuner.Search(tuner.Space({"a": range(5000)}), **options)
+        for config in search.ask(40):
+            search.tell(config, seconds(config), *inspect([config]))
+        return statistics.mean(seconds(*search.ask(1)) for _ in range(20))
+
+    assert mean_proposed(inspect=inspect) < 0.7 * mean_proposed()
+
+
 def test_cost_model_beats_random_search():
     def typical_best(strategy):
         return statistics.mean(run(BOWL, strategy, 80, seed)[0].best[1] for seed in range(3))

@@ -7,7 +7,7 @@ import tuner
 from tests.support import assert_right, make_trial, random_inputs, run_python
 from tuner.core.schedule import key_for
 from tuner.core.space import config_key
-from tuner.runtime.host import allowed_cores
+from tuner.runtime.cpu.host import allowed_cores
 from tuner.search import loop
 from tuner.templates.catalog import Catalog
 
@@ -110,6 +110,13 @@ def test_each_typical_size_is_tuned_as_an_ordinary_workload(target):
     assert [result.workload.m for result in tuner.tune(dynamic, target, trials=1)] == [1, 4]
     assert tuner.best(tuner.Workload("dense", m=4, n=8, k=8), target).source == "exact"
     assert tuner.build(dynamic, target, strict=True).schedule.source == "exact"
+
+
+def test_cold_cache_trials_are_marked_and_searched_apart(target):
+    for cold_cache in (False, True):
+        tuner.tune(WORKLOAD, target, trials=1, cold_cache=cold_cache)
+    warm, cold = logged(WORKLOAD, target)
+    assert (warm.cold_cache, cold.cold_cache, warm.config) == (False, True, cold.config)
 
 
 def test_empty_batch_has_nothing_to_tune(target):

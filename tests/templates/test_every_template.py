@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import tuner
 from tests import strategies
-from tests.support import assert_right, cpu_with, random_inputs, workload_list
+from tests.support import assert_right, cpu_with, random_inputs, sampled_configs, workload_list
 from tuner.codegen.llvm_module import print_llvm
 from tuner.codegen.machine_code import object_code
 from tuner.core.device import INSTRUCTION_SETS
@@ -23,18 +23,9 @@ MUST_WORK = [tuner.Workload.from_dict(case) for case in workload_list("must_work
 targets = st.builds(cpu_with, st.sampled_from([HOST, "wide", "narrow"]), st.integers(1, 3))
 
 
-def configs(catalog, samples, seed):
-    """Each template's default, then random configs."""
-    for name, template in catalog.templates.items():
-        yield catalog.check({"template": name, **template.default()})
-    rng = random.Random(seed)
-    yield from (catalog.space.sample(rng) for _ in range(samples))
-
-
 def verify(workload, target, samples, seed=0):
     catalog, bench = Catalog(workload, target), CpuBench(Oracle(workload.fields), target)
-    for config in configs(catalog, samples, seed):
-        print(config)  # shown if it fails
+    for config in sampled_configs(catalog, samples, seed):
         bench.load(catalog.program(config))
 
 

@@ -1,0 +1,169 @@
+"""Calls of built GPU kernels. test_pycuda.py runs these in a process that has a driver."""
+
+import ctypes
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import tuner
+from tests.support import assert_right, random_inputs
+from tuner.runtime.cuda.arrays import GpuArray
+from tuner.runtime.cuda.gpu import gpus
+
+pytestmark = pytest.mark.filterwarnings("error")
+WORKLOAD = tuner.Workload("dense", m=40, n=40, k=256, bias=True, activation="relu")
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    config = tuner.best(WORKLOAD, "cuda").config | {"split": 2}  # with scratch, and two stages
+    return tuner.build(WORKLOAD, "cuda", config=config)
+
+
+@pytest.fixture
+def inputs():
+    return random_inputs(WORKLOAD)
+
+
+@pytest.fixture
+def layer(kernel, inputs):
+    return kernel.bind(weight=inputs["weight"], bias=on_gpu(inputs["bias"]))
+
+
+def on_gpu(array, ordinal=0):
+    copy = GpuArray(gpus()[ordinal], array.shape)
+    with gpus()[ordinal].current() as cuda:
+        cuda.memcpy_htod(copy.address, np.ascontiguousarray(array))
+        cuda.Context.synchronize()
+    return copy
+
+
+def foreign(array, **changes):
+    """Another library's view of one of our arrays."""
+    return SimpleNamespace(
+        owner=array, __cuda_array_interface__=array.__cuda_array_interface__ | changes
+    )
+
+
+def free_bytes():
+    gc.collect()
+    with gpus()[0].current() as cuda:
+        return cuda.mem_get_info()[0]
+
+
+def test_numpy_arrays_are_copied_both_ways(kernel, inputs):
+    assert_right(
+        WORKLOAD, inputs, kernel(np.asfortranarray(inputs["x"]), inputs["weight"], inputs["bias"])
+    )
+    y = np.empty((40, 40), np.float32)
+    assert kernel(**inputs, out=y) is y
+    assert_right(WORKLOAD, inputs, y)
+
+
+def test_gpu_arrays_are_used_where_they_are(layer, inputs, monkeypatch):
+    x, y = foreign(on_gpu(inputs["x"])), foreign(on_gpu(np.zeros((40, 40), np.float32)))
+    assert_right(WORKLOAD, inputs, layer(x).numpy())
+    with monkeypatch.context() as patch:
+        for function in (
+            "mem_alloc",
+            "memcpy_htod_async",
+            "memcpy_dtoh_async",
+            "memcpy_dtod_async",
+        ):
+            patch.delattr(f"pycuda.driver.{function}")
+        assert layer(x, out=y) is y
+    assert_right(WORKLOAD, inputs, y.owner.numpy())
+
+
+def test_strided_and_misaligned_gpu_inputs_just_work(layer, inputs):
+    transposed = foreign(on_gpu(inputs["x"].T), shape=(40, 256), strides=(4, 160))
+    assert_right(WORKLOAD, inputs, layer(transposed).numpy())
+    padded = on_gpu(np.insert(inputs["x"], 0, 0))
+    shifted = foreign(padded, shape=(40, 256), data=(padded.address + 4, False))
+    assert_right(WORKLOAD, inputs, layer(shifted).numpy())
+
+
+@pytest.mark.parametrize("same_stream", [True, False])
+def test_work_is_ordered_in_the_callers_stream(layer, inputs, same_stream):
+    source, x = on_gpu(inputs["x"]), on_gpu(np.zeros((40, 256), np.float32))
+    y, result = on_gpu(np.zeros((40, 40), np.float32)), np.empty((40, 40), np.float32)
+    with gpus()[0].current() as cuda:
+        stream = cuda.Stream(1)
+        producer = stream if same_stream else cuda.Stream(1)
+        cuda.memcpy_dtod_async(x.address, source.address, x.nbytes, producer)
+    view = foreign(x, stream=None if same_stream else producer.handle)
+    layer(view, out=y, stream=SimpleNamespace(cuda_stream=stream.handle))
+    with gpus()[0].current() as cuda:
+        cuda.memcpy_dtoh_async(result, y.address, stream)
+        stream.synchronize()
+    assert_right(WORKLOAD, inputs, result)
+
+
+def test_callers_context_is_the_one_used_and_stays_current(layer, inputs):
+    driver, primary, current = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
+    assert driver.cuDevicePrimaryCtxRetain(ctypes.byref(primary), 0) == 0
+    driver.cuCtxPushCurrent_v2(primary)  # as PyTorch and CuPy leave it
+    assert_right(WORKLOAD, inputs, layer(inputs["x"]))
+    with gpus()[0].current() as cuda:
+        assert cuda.Context.get_current().handle == primary.value
+    assert driver.cuCtxPopCurrent_v2(ctypes.byref(current)) == 0
+    assert current.value == primary.value
+
+
+def test_threads_may_share_a_kernel_and_leak_no_memory(layer, inputs):
+    layer(inputs["x"])
+    before, cases = free_bytes(), [inputs | {"x": inputs["x"] * n} for n in (1, -1) * 4]
+    with ThreadPoolExecutor(3) as pool:
+        for case, y in zip(cases, pool.map(lambda case: layer(case["x"]), cases), strict=True):
+            assert_right(WORKLOAD, case, y)
+    assert free_bytes() == before
+
+
+def test_run_time_sizes_and_empty_batches():
+    dynamic = tuner.Workload("adaptive_avg_pool", input=["?", 3, 7], output_size=2, sizes=[2])
+    kernel = tuner.build(dynamic, "cuda")
+    for size in (0, 5):
+        inputs = random_inputs(dynamic.with_size(size))
+        assert_right(dynamic.with_size(size), inputs, kernel(**inputs))
+    assert tuner.build(dynamic.with_size(0), "cuda")(np.empty((0, 3, 7), np.float32)).shape == (
+        0,
+        3,
+        2,
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (lambda x, y: {"x": foreign(x, typestr="<f2")}, "x must be float32, not float16"),
+        (lambda x, y: {"x": y}, "x must have shape"),
+        (lambda x, y: {"x": x, "out": foreign(x, shape=(40, 40))}, "out overlaps x"),
+        (lambda x, y: {"x": x, "out": foreign(y, data=(y.address, True))}, "out is read-only"),
+        (lambda x, y: {"x": x, "out": foreign(y, strides=(4, 160))}, "out must be contiguous"),
+        (lambda x, y: {"x": x, "stream": "default"}, "stream must be a CUDA stream"),
+    ],
+)
+def test_bad_argument_is_refused_by_name(layer, inputs, arguments, message):
+    with pytest.raises(tuner.ArrayError, match=message):
+        layer(**arguments(on_gpu(inputs["x"]), on_gpu(np.zeros((40, 40), np.float32))))
+
+
+def test_array_on_the_wrong_device_is_refused(layer, inputs):
+    with pytest.raises(tuner.ArrayError, match="x is on a GPU, and this kernel runs on the CPU"):
+        tuner.build(WORKLOAD, "cpu")(**inputs | {"x": on_gpu(inputs["x"])})
+    if len(gpus()) > 1:
+        with pytest.raises(tuner.ArrayError, match="x is on cuda:1, and the kernel on cuda:0"):
+            layer(on_gpu(inputs["x"], ordinal=1))
+
+
+def test_pytorch_tensors_on_a_real_gpu(layer, inputs):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a real GPU and a CUDA build of PyTorch")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x, y = torch.tensor(inputs["x"]).cuda(), torch.empty(40, 40, device="cuda")
+        layer(x, out=y, stream=torch.cuda.current_stream())
+        assert_right(WORKLOAD, inputs, y.cpu().numpy())

@@ -1,0 +1,176 @@
+// A block's threads, as fibers that yield at barriers; under ThreadSanitizer, as real threads.
+#include "blocks.h"
+
+#include <ucontext.h>
+
+#include <barrier>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "cuda_on_cpu.h"
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/common_interface_defs.h>
+#endif
+
+namespace {
+
+constexpr unsigned kWarp = 32, kMostThreads = 1024;
+thread_local unsigned this_thread, this_block;
+float exchanged[kMostThreads];
+
+void call(void* kernel, const Arguments& a) {
+  using U = std::uint64_t;
+  reinterpret_cast<void (*)(U, U, U, U, U, U, U, U, U, U)>(kernel)(
+      a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9]);
+}
+
+#ifdef __SANITIZE_THREAD__
+
+using Barrier = std::barrier<>;
+void wait_at(Barrier& barrier) { barrier.arrive_and_wait(); }
+
+#else
+
+struct Barrier {
+  explicit Barrier(unsigned size) : size(size) {}
+  unsigned size, arrived = 0, round = 0;
+};
+
+constexpr size_t kStack = 256 << 10;
+struct Fiber {
+  ucontext_t context;
+  std::unique_ptr<char[]> stack;
+  bool is_done;
+} fibers[kMostThreads];
+ucontext_t scheduler;
+bool has_progressed;
+void* running_kernel;
+const Arguments* running_arguments;
+
+// AddressSanitizer must be told which stack it is on.
+const void* scheduler_stack;
+size_t scheduler_stack_size;
+void leaving([[maybe_unused]] const void* stack, [[maybe_unused]] size_t size) {
+#ifdef __SANITIZE_ADDRESS__
+  __sanitizer_start_switch_fiber(nullptr, stack, size);
+#endif
+}
+void arrived([[maybe_unused]] bool from_scheduler) {
+#ifdef __SANITIZE_ADDRESS__
+  __sanitizer_finish_switch_fiber(nullptr, from_scheduler ? &scheduler_stack : nullptr,
+                                  from_scheduler ? &scheduler_stack_size : nullptr);
+#endif
+}
+
+// Not swapcontext, whose AddressSanitizer wrapper clears the shadow of a whole stack each time.
+void transfer(ucontext_t* from, ucontext_t* to) {
+  volatile bool is_back = false;
+  getcontext(from);
+  if (!is_back) {
+    is_back = true;
+    setcontext(to);
+  }
+}
+
+void yield() {
+  leaving(scheduler_stack, scheduler_stack_size);
+  transfer(&fibers[this_thread].context, &scheduler);
+  arrived(true);
+}
+
+void wait_at(Barrier& barrier) {
+  const unsigned round = barrier.round;
+  has_progressed = true;
+  if (++barrier.arrived == barrier.size) barrier.arrived = 0, barrier.round++;
+  while (barrier.round == round) yield();
+}
+
+void fiber_main() {
+  arrived(true);
+  for (;;) {  // once for each block
+    call(running_kernel, *running_arguments);
+    fibers[this_thread].is_done = has_progressed = true;
+    yield();
+  }
+}
+
+#endif
+
+std::unique_ptr<Barrier> block_barrier, warp_barriers[kMostThreads / kWarp];
+
+void make_barriers(unsigned threads) {
+  block_barrier = std::make_unique<Barrier>(threads);
+  // Always a whole warp: a full-mask shuffle in a partial one is a fault, and so it hangs here.
+  for (auto& barrier : warp_barriers) barrier = std::make_unique<Barrier>(kWarp);
+}
+
+}  // namespace
+
+Index thread_index() { return {this_thread}; }
+Index block_index() { return {this_block}; }
+void __syncthreads() { wait_at(*block_barrier); }
+
+long long clock64() {
+  static long long cycles;
+  return cycles += 1 << 28;
+}
+
+float __shfl_down_sync(unsigned, float value, unsigned distance) {
+  Barrier& warp = *warp_barriers[this_thread / kWarp];
+  exchanged[this_thread] = value;
+  wait_at(warp);
+  if (this_thread % kWarp + distance < kWarp) value = exchanged[this_thread + distance];
+  wait_at(warp);
+  return value;
+}
+
+#ifdef __SANITIZE_THREAD__
+
+bool run_grid(void* kernel, unsigned blocks, unsigned threads, const Arguments& arguments) {
+  make_barriers(threads);
+  Barrier between_blocks(threads);
+  std::vector<std::jthread> pool;
+  for (unsigned thread = 0; thread < threads; thread++) {
+    pool.emplace_back([&, thread] {
+      this_thread = thread;
+      for (this_block = 0; this_block < blocks; this_block++) {
+        call(kernel, arguments);
+        between_blocks.arrive_and_wait();
+      }
+    });
+  }
+  return true;
+}
+
+#else
+
+bool run_grid(void* kernel, unsigned blocks, unsigned threads, const Arguments& arguments) {
+  make_barriers(threads);
+  running_kernel = kernel, running_arguments = &arguments;
+  for (unsigned thread = 0; thread < threads; thread++) {
+    Fiber& fiber = fibers[thread];
+    if (!fiber.stack) fiber.stack.reset(new char[kStack]);
+    getcontext(&fiber.context);
+    fiber.context.uc_stack = {fiber.stack.get(), 0, kStack};
+    makecontext(&fiber.context, fiber_main, 0);
+  }
+  for (this_block = 0; this_block < blocks; this_block++) {
+    for (unsigned thread = 0; thread < threads; thread++) fibers[thread].is_done = false;
+    for (bool is_finished = false; !is_finished;) {
+      is_finished = true, has_progressed = false;
+      for (this_thread = 0; this_thread < threads; this_thread++) {
+        Fiber& fiber = fibers[this_thread];
+        if (fiber.is_done) continue;
+        leaving(fiber.stack.get(), kStack);
+        transfer(&scheduler, &fiber.context);
+        arrived(false);
+        is_finished &= fiber.is_done;
+      }
+      if (!has_progressed) return false;
+    }
+  }
+  return true;
+}
+
+#endif

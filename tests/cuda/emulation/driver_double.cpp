@@ -1,0 +1,275 @@
+// A test double of libcuda.so.1 with two GPUs, which runs kernels on the CPU.
+//
+// It also stands in front of the real NVRTC, to learn the source of each cubin. Streams are as lazy
+// as CUDA allows, so work that is not ordered properly gives a wrong result. Settings:
+//   DOUBLE_FAIL=FUNCTION:CODE[:N]  that function fails, always or only on its Nth call
+//   DOUBLE_SM, DOUBLE_MEMORY, DOUBLE_DRIVER  the architecture, bytes of memory and CUDA version
+#include <dlfcn.h>
+#include <setjmp.h>
+#include <signal.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cstring>
+#include <deque>
+#include <filesystem>
+#include <fstream>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "blocks.h"
+
+namespace {
+
+enum { kOk, kInvalidValue, kOutOfMemory, kInvalidDevice = 101, kInvalidImage = 200,
+       kInvalidContext, kInvalidHandle = 400, kNotFound = 500, kIllegalAddress = 700,
+       kLaunchFailed = 719 };
+using Address = std::uint64_t;
+
+long setting(const char* name, long otherwise) {
+  return getenv(name) ? atol(getenv(name)) : otherwise;
+}
+
+struct Stream {
+  std::deque<std::function<void()>> queue;
+  size_t queued = 0, done = 0;
+  void add(std::function<void()> work) { queue.push_back(std::move(work)), queued++; }
+  void run_to(size_t position) {
+    while (done < position) {
+      auto work = std::move(queue.front());
+      queue.pop_front(), done++;
+      work();
+    }
+  }
+};
+struct Event {
+  Stream* stream = nullptr;
+  size_t position = 0;
+  std::shared_ptr<double> milliseconds = std::make_shared<double>();
+};
+struct Allocation { size_t bytes; int device; };
+
+// Never destroyed: Python frees GPU memory late in its exit.
+struct State {
+  std::recursive_mutex lock;
+  std::map<Address, Allocation> allocations;
+  std::map<void*, Stream> streams;
+  std::map<std::string, int> calls;
+  std::map<void*, std::string> program_sources;
+  std::map<std::string, std::string> cubin_sources;
+  size_t allocated = 0;
+  int lost = kOk;  // as on a GPU, a fault in a kernel fails every later call
+}& state = *new State;
+int primary_contexts[2];
+thread_local int* context_stack[16];
+thread_local int context_depth;
+
+int injected(const std::string& function) {
+  char name[64];
+  int code, only = 0, call = ++state.calls[function];
+  const char* fault = getenv("DOUBLE_FAIL");
+  if (!fault || sscanf(fault, "%63[^:]:%d:%d", name, &code, &only) < 2) return kOk;
+  return function == name && (!only || only == call) ? code : kOk;
+}
+
+#define ENTER std::lock_guard guard(state.lock); if (int code = injected(__func__)) return code
+#define IN_CONTEXT ENTER; if (!context_depth) return kInvalidContext; if (state.lost) return state.lost
+#define IN_STREAM(handle) IN_CONTEXT; Stream* stream = find(handle); if (!stream) return kInvalidHandle
+
+Stream* find(void* handle) {
+  if (Address(handle) <= 1) return &state.streams[nullptr];
+  return state.streams.count(handle) ? &state.streams[handle] : nullptr;
+}
+
+int finish(Stream* stream) { return stream->run_to(stream->queued), state.lost; }
+
+int finish_all() {
+  for (auto& [handle, stream] : state.streams) finish(&stream);
+  return state.lost;
+}
+
+const Allocation* holding(Address address, size_t bytes) {
+  auto after = state.allocations.upper_bound(address);
+  if (after == state.allocations.begin()) return nullptr;
+  auto& [start, allocation] = *std::prev(after);
+  return address + bytes <= start + allocation.bytes ? &allocation : nullptr;
+}
+
+sigjmp_buf recovery;
+void launch(void* kernel, unsigned blocks, unsigned threads, const Arguments& arguments) {
+  if (state.lost) return;
+  struct sigaction ours = {}, theirs;
+  ours.sa_handler = [](int) { siglongjmp(recovery, 1); };
+  sigaction(SIGSEGV, &ours, &theirs);
+  if (sigsetjmp(recovery, 1)) state.lost = kIllegalAddress;
+  else if (!run_grid(kernel, blocks, threads, arguments)) state.lost = kLaunchFailed;
+  sigaction(SIGSEGV, &theirs, nullptr);
+}
+
+void* compile(const std::string& source) {
+  const std::string stem = FOLDER "/kernel" + std::to_string(std::hash<std::string>()(source));
+  const std::string own = stem + "-" + std::to_string(getpid());
+  if (!std::filesystem::exists(stem + ".so")) {
+    std::ofstream(own + ".cpp") << source;
+    if (system((COMPILER " '" + own + ".cpp' -o '" + own + ".so' '" FOLDER "/libcuda.so.1'").c_str())) return nullptr;
+    std::filesystem::rename(own + ".so", stem + ".so");
+  }
+  return dlopen((stem + ".so").c_str(), RTLD_NOW);
+}
+
+template <class... A> int real_nvrtc(const char* function, A... arguments) {
+  static void* library = dlopen(NVRTC, RTLD_NOW);
+  return reinterpret_cast<int (*)(A...)>(dlsym(library, function))(arguments...);
+}
+
+}  // namespace
+
+extern "C" {
+
+int nvrtcCreateProgram(void** program, const char* source, const char* name, int n, void* a, void* b) {
+  const int status = real_nvrtc(__func__, program, source, name, n, a, b);
+  std::lock_guard guard(state.lock);
+  return state.program_sources[*program] = source, status;
+}
+int nvrtcGetCUBIN(void* program, char* cubin) {
+  size_t size;
+  const int status = real_nvrtc("nvrtcGetCUBINSize", program, &size) | real_nvrtc(__func__, program, cubin);
+  std::lock_guard guard(state.lock);
+  return state.cubin_sources[std::string(cubin, size)] = state.program_sources[program], status;
+}
+
+int cuInit(unsigned) { ENTER; return kOk; }
+int cuDriverGetVersion(int* version) { return *version = setting("DOUBLE_DRIVER", 13000), kOk; }
+int cuGetErrorString(int code, const char** text) {
+  static const std::map<int, const char*> texts = {
+      {2, "out of memory"}, {100, "no CUDA-capable device is detected"},
+      {700, "an illegal memory access was encountered"}, {701, "too many resources requested for launch"}};
+  return *text = texts.count(code) ? texts.at(code) : "an error of the test double", kOk;
+}
+
+int cuDeviceGetCount(int* count) { ENTER; return *count = 2, kOk; }
+int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, ordinal < 2 ? kOk : kInvalidDevice; }
+int cuDeviceGetName(char* name, int size, int) { return snprintf(name, size, "Emulated Test Double"), kOk; }
+int cuDeviceGetPCIBusId(char* id, int size, int device) { return snprintf(id, size, "0000:0%d:00.0", device), kOk; }
+int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = setting("DOUBLE_MEMORY", 1 << 30), kOk; }
+int cuDeviceComputeCapability(int* major, int* minor, int) {
+  return *major = setting("DOUBLE_SM", 86) / 10, *minor = setting("DOUBLE_SM", 86) % 10, kOk;
+}
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+  static const std::map<int, int> values = {{1, 1024}, {8, 49152}, {12, 65536}, {16, 2}, {38, 1 << 16},
+                                            {39, 1536}, {81, 102400}, {82, 65536}, {106, 16}};
+  return values.count(attribute) ? (*value = values.at(attribute), kOk) : kInvalidValue;
+}
+
+// There is no cuCtxCreate: only the primary context can be had.
+int cuDevicePrimaryCtxRetain(int** context, int device) { ENTER; return *context = &primary_contexts[device], kOk; }
+int cuDevicePrimaryCtxRelease_v2(int) { return kOk; }
+int cuCtxPushCurrent_v2(int* context) { return context_stack[context_depth++] = context, kOk; }
+int cuCtxPopCurrent_v2(int** context) { return context_depth ? (*context = context_stack[--context_depth], kOk) : kInvalidContext; }
+int cuCtxGetCurrent(int** context) { return *context = context_depth ? context_stack[context_depth - 1] : nullptr, kOk; }
+int cuCtxSynchronize() { IN_CONTEXT; return finish_all(); }
+
+int cuMemAlloc_v2(Address* address, size_t bytes) {
+  IN_CONTEXT;
+  if (!bytes) return kInvalidValue;
+  if (state.allocated + bytes > size_t(setting("DOUBLE_MEMORY", 1 << 30))) return kOutOfMemory;
+  *address = Address(memset(aligned_alloc(256, (bytes + 255) / 256 * 256), 0xff, bytes));
+  state.allocations[*address] = {bytes, int(context_stack[context_depth - 1] - primary_contexts)};
+  return state.allocated += bytes, kOk;
+}
+int cuMemFree_v2(Address address) {
+  IN_CONTEXT;
+  if (!state.allocations.count(address)) return kInvalidValue;
+  finish_all();
+  state.allocated -= state.allocations[address].bytes;
+  return state.allocations.erase(address), free((void*)address), kOk;
+}
+int cuMemGetInfo_v2(size_t* available, size_t* total) {
+  IN_CONTEXT;
+  return cuDeviceTotalMem_v2(total, 0), *available = *total - state.allocated, kOk;
+}
+int cuPointerGetAttribute(int* ordinal, int attribute, Address address) {
+  ENTER;
+  const Allocation* allocation = holding(address, 1);
+  return attribute == 9 && allocation ? (*ordinal = allocation->device, kOk) : kInvalidValue;
+}
+
+int cuMemcpyHtoDAsync_v2(Address to, const char* from, size_t bytes, void* handle) {
+  IN_STREAM(handle);
+  if (!holding(to, bytes)) return kInvalidValue;
+  return stream->add([=, staged = std::string(from, bytes)] { staged.copy((char*)to, bytes); }), kOk;
+}
+int cuMemcpyDtoHAsync_v2(void* to, Address from, size_t bytes, void* handle) {
+  IN_STREAM(handle);
+  if (!holding(from, bytes)) return kInvalidValue;
+  return stream->add([=] { memcpy(to, (void*)from, bytes); }), kOk;
+}
+int cuMemcpyDtoDAsync_v2(Address to, Address from, size_t bytes, void* handle) {
+  ENTER;
+  return holding(to, bytes) ? cuMemcpyDtoHAsync_v2((void*)to, from, bytes, handle) : kInvalidValue;
+}
+int cuMemcpyHtoD_v2(Address to, const char* from, size_t bytes) { return cuMemcpyHtoDAsync_v2(to, from, bytes, nullptr); }
+int cuMemcpyDtoH_v2(void* to, Address from, size_t bytes) {
+  ENTER;
+  return cuMemcpyDtoHAsync_v2(to, from, bytes, nullptr) ?: finish(find(nullptr));
+}
+int cuMemsetD32_v2(Address to, unsigned value, size_t count) {
+  IN_STREAM(nullptr);
+  if (!holding(to, 4 * count)) return kInvalidValue;
+  return stream->add([=] { std::fill_n((unsigned*)to, count, value); }), kOk;
+}
+
+int cuStreamCreate(void** handle, unsigned) { IN_CONTEXT; return state.streams[*handle = new char], kOk; }
+int cuStreamDestroy_v2(void* handle) { IN_STREAM(handle); return finish(stream); }
+int cuStreamSynchronize(void* handle) { IN_STREAM(handle); return finish(stream); }
+int cuStreamWaitEvent(void* handle, Event* event, unsigned) {
+  IN_STREAM(handle);
+  return stream->add([recorded = *event] { recorded.stream->run_to(recorded.position); }), kOk;
+}
+
+int cuEventCreate(Event** event, unsigned) { IN_CONTEXT; return *event = new Event, kOk; }
+int cuEventDestroy_v2(Event* event) { return delete event, kOk; }
+int cuEventRecord(Event* event, void* handle) {
+  IN_STREAM(handle);
+  stream->add([time = event->milliseconds] {
+    *time = std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now().time_since_epoch()).count();
+  });
+  return event->stream = stream, event->position = stream->queued, kOk;
+}
+int cuEventSynchronize(Event* event) { IN_CONTEXT; return event->stream->run_to(event->position), state.lost; }
+int cuEventElapsedTime(float* elapsed, Event* start, Event* stop) {
+  IN_CONTEXT;
+  return *elapsed = *stop->milliseconds - *start->milliseconds, stop->stream->done < stop->position ? 600 : kOk;
+}
+int cuEventElapsedTime_v2(float* elapsed, Event* start, Event* stop) { return cuEventElapsedTime(elapsed, start, stop); }
+
+int cuModuleLoadDataEx(void** module, const char* image, unsigned options, int* names, void** values) {
+  IN_CONTEXT;
+  for (unsigned i = 0; i < options; i++)
+    if (names[i] == 4 || names[i] == 6) values[i] = nullptr;  // the sizes of the two logs
+  for (auto& [cubin, source] : state.cubin_sources)
+    if (std::equal(cubin.begin(), cubin.end(), image, [](char a, char b) { return a == b; }))
+      return (*module = compile(source)) ? kOk : kInvalidImage;
+  return kInvalidImage;
+}
+int cuModuleUnload(void*) { IN_CONTEXT; return finish_all(); }
+int cuModuleGetFunction(void** function, void* module, const char* name) {
+  IN_CONTEXT;
+  return (*function = dlsym(module, name)) ? kOk : kNotFound;
+}
+int cuFuncSetBlockShape(void*, int, int, int) { IN_CONTEXT; return kOk; }
+int cuLaunchKernel(void* kernel, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
+                   unsigned block_y, unsigned block_z, unsigned, void* handle, void**, void** extra) {
+  IN_STREAM(handle);
+  const size_t bytes = *(size_t*)extra[3];
+  if (!blocks || !threads || threads > 1024 || grid_y * grid_z * block_y * block_z != 1 || bytes > sizeof(Arguments))
+    return kInvalidValue;
+  Arguments arguments{};
+  memcpy(arguments.data(), extra[1], bytes);
+  return stream->add([=] { launch(kernel, blocks, threads, arguments); }), kOk;
+}
+
+}  // extern "C"

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench cuda test-gpu clean
 
 demo: $(VENV)/.base
 	rm -f build/demo.db
@@ -22,6 +22,16 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE \
 		$(BIN)/python -m benchmarks.kernels benchmarks/workloads/*.json $(ARGS)
+
+# With a driver for CUDA 12, or a GPU older than sm_75: make cuda NVRTC=cuda12
+NVRTC ?= cuda
+cuda: $(VENV)/.base
+	$(BIN)/pip install --quiet --editable '.[$(NVRTC)]'
+	scripts/install-pycuda $(BIN)/python
+
+test-gpu: $(VENV)/.dev cuda
+	$(BIN)/pytest tests/cuda --gpu
+	$(BIN)/python -m benchmarks.gpu benchmarks/workloads/*.json $(ARGS)
 
 clean:
 	rm -rf $(VENV) build

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,57 +26,65 @@ class Runner:
     result: Callable[[Any], np.ndarray] = np.asarray
 
 
-def peers(workload: tuner.Workload, inputs: Arrays, threads: int) -> list[Runner]:
-    if workload.op in ("dense", "group_conv2d") and workload.activation != "none":
-        raise tuner.InputError(f"the peers are not set up for an activation, as {workload} has")
+def cpu_peers(workload: tuner.Workload, inputs: Arrays, threads: int) -> list[Runner]:
     torch.set_num_threads(threads)
-    return [*_pytorch(workload, inputs), *_onnx_runtime(workload, inputs, threads)]
+    eager = list(pytorch(workload, inputs, "cpu"))
+    return [*_one_dnn(workload, inputs), *eager, *_onnx_runtime(workload, inputs, threads)]
 
 
-def _is_channels_last(workload: tuner.Workload) -> bool:
-    return workload.op != "dense" and workload.fields.channels_last
-
-
-def _pytorch(workload: tuner.Workload, inputs: Arrays) -> Iterator[Runner]:
-    x, weight, bias = (
-        torch.tensor(inputs[n]) if n in inputs else None for n in ("x", "weight", "bias")
-    )
-    is_last = _is_channels_last(workload)
-    x = x.movedim(-1, 1) if is_last else x  # a view, which PyTorch knows as channels last
-    mkldnn = torch.ops.mkldnn
-
-    def result(y: torch.Tensor) -> np.ndarray:
-        return (y.movedim(1, -1) if is_last else y).numpy()
-
+def pytorch(workload: tuner.Workload, inputs: Arrays, device: str) -> Iterator[Runner]:
+    """Eager calls, which on a GPU are cuDNN, cuBLAS and PyTorch's own pooling."""
+    if getattr(workload, "activation", "none") != "none":
+        raise tuner.InputError(f"the peers are not set up for an activation, as {workload} has")
+    (x, weight, bias), result = _tensors(workload, inputs, device), partial(_array, workload)
     if workload.op == "dense":
-        packed = mkldnn._reorder_linear_weight(weight, workload.m)
-        linear = mkldnn._linear_pointwise.default
-        yield Runner("oneDNN", lambda: linear(x, packed, bias, "none", [], ""), result)
         yield Runner("PyTorch", lambda: functional.linear(x, weight, bias), result)
     elif workload.op == "group_conv2d":
         if workload.padding[:2] != workload.padding[2:]:
             raise tuner.InputError(f"PyTorch cannot pad unevenly, as {workload} does")
-        padding, stride, dilation = workload.padding[:2], workload.stride, workload.dilation
-        geometry = (list(padding), list(stride), list(dilation), workload.groups)
-        packed = mkldnn._reorder_convolution_weight(weight, *geometry, list(x.shape))
-        convolve = mkldnn._convolution_pointwise.default
-        # Packed weights make oneDNN answer in channels last; NCHW must come back as NCHW.
-        restore = (lambda y: y) if is_last else torch.Tensor.contiguous
-        yield Runner(
-            "oneDNN", lambda: restore(convolve(x, packed, bias, *geometry, "none", [], "")), result
-        )
-        weight = weight.contiguous(memory_format=torch.channels_last) if is_last else weight
-        arguments = (weight, bias, stride, padding, dilation, workload.groups)
-        yield Runner("PyTorch", lambda: functional.conv2d(x, *arguments), result)
+        if _is_channels_last(workload):
+            weight = weight.contiguous(memory_format=torch.channels_last)
+        geometry = (workload.stride, workload.padding[:2], workload.dilation, workload.groups)
+        yield Runner("PyTorch", lambda: functional.conv2d(x, weight, bias, *geometry), result)
     else:
         pool, size = getattr(functional, f"{workload.op}{x.ndim - 2}d"), workload.output_size
         yield Runner("PyTorch", lambda: pool(x, size), result)
         if set(size) == {1}:  # a plain reduction skips the indices that max pooling finds
-            reduce, axes = (
-                torch.amax if "max" in workload.op else torch.mean,
-                list(range(2, x.ndim)),
-            )
+            reduce, axes = torch.amax if "max" in workload.op else torch.mean, [*range(2, x.ndim)]
             yield Runner("PyTorch", lambda: reduce(x, axes, keepdim=True), result)
+
+
+def _one_dnn(workload: tuner.Workload, inputs: Arrays) -> Iterator[Runner]:
+    """With packed weights."""
+    (x, weight, bias), result = _tensors(workload, inputs, "cpu"), partial(_array, workload)
+    mkldnn, epilogue = torch.ops.mkldnn, ("none", [], "")
+    if workload.op == "dense":
+        packed = mkldnn._reorder_linear_weight(weight, workload.m)
+        linear = mkldnn._linear_pointwise.default
+        yield Runner("oneDNN", lambda: linear(x, packed, bias, *epilogue), result)
+    elif workload.op == "group_conv2d":
+        geometry = (workload.padding[:2], workload.stride, workload.dilation, workload.groups)
+        packed = mkldnn._reorder_convolution_weight(weight, *geometry, x.shape)
+        convolve = partial(
+            mkldnn._convolution_pointwise.default, x, packed, bias, *geometry, *epilogue
+        )
+        # Packed weights make it answer in channels last, and NCHW must come back as NCHW.
+        call = convolve if _is_channels_last(workload) else lambda: convolve().contiguous()
+        yield Runner("oneDNN", call, result)
+
+
+def _is_channels_last(workload: tuner.Workload) -> bool:
+    return getattr(workload.fields, "channels_last", False)
+
+
+def _tensors(workload: tuner.Workload, inputs: Arrays, device: str) -> list[Any]:
+    """x, weight and bias. An x with channels last is a view, which PyTorch knows as such."""
+    x, *rest = (torch.tensor(array, device=device) for array in inputs.values())
+    return [x.movedim(-1, 1) if _is_channels_last(workload) else x, *rest, None, None][:3]
+
+
+def _array(workload: tuner.Workload, y: torch.Tensor) -> np.ndarray:
+    return (y.movedim(1, -1) if _is_channels_last(workload) else y).cpu().numpy()
 
 
 def _onnx_runtime(workload: tuner.Workload, inputs: Arrays, threads: int) -> Iterator[Runner]:

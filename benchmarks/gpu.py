@@ -1,0 +1,75 @@
+"""Tune lists of workloads on cuda:0, check each kernel, and race it against cuDNN and cuBLAS.
+
+python -m benchmarks.gpu benchmarks/workloads/dense.json
+
+Times are the GPU's own, between events, so that no side is charged for its Python.
+"""
+
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import tuner
+from benchmarks.peers import Runner, pytorch
+from benchmarks.race import Row, options, print_tables, race
+from tuner.cli.output import latency
+from tuner.measure.oracle import Oracle
+
+_TF32 = "PyTorch, TF32"
+_MOST_CALLS = 100  # so that a turn's launches fit the driver's queue
+_HOLD_CYCLES = 600_000  # for each call: longer than Python takes to queue one
+
+
+def allow_tf32(allowed: bool) -> None:
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allowed
+
+
+def time_calls(runner: Runner, calls: int) -> float:
+    allow_tf32(runner.library == _TF32)
+    runner.call()  # cuDNN chooses its algorithm on a first call
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(_HOLD_CYCLES * (calls + 2))
+    start.record()
+    for _ in range(calls):
+        runner.call()
+    stop.record()
+    stop.synchronize()
+    return start.elapsed_time(stop) / 1e3 / calls
+
+
+def measure(trials: int, workload: tuner.Workload, db: Path) -> Row:
+    result = tuner.tune(workload, "cuda", trials=trials, db=db)
+    oracle = Oracle(workload.fields, seed=1)
+    constants = {name: torch.tensor(array, device="cuda") for name, array in oracle.inputs.items()}
+    x, y = constants.pop("x"), torch.empty(oracle.shapes["y"], device="cuda")
+    layer = tuner.build(workload, "cuda", db=db, strict=True).bind(**constants)
+
+    ours = Runner("tuner", lambda: layer(x, out=y), lambda out: out.cpu().numpy())
+    peers = list(pytorch(workload, oracle.inputs, "cuda"))
+    allow_tf32(False)
+    for runner in (ours, *peers):
+        oracle.check({"y": runner.result(runner.call())})
+    runners = [ours, *peers, *(replace(peer, library=_TF32) for peer in peers)]
+    seconds = race(runners, time_calls, _MOST_CALLS)
+    times = (latency(seconds[name]) for name in ("tuner", "PyTorch", _TF32))
+    return seconds["PyTorch"] / seconds["tuner"], [*times, f"{result.trials / result.seconds:.1f}"]
+
+
+def main() -> None:
+    arguments = options(__doc__.splitlines()[0]).parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("this benchmark needs a GPU, and a CUDA build of PyTorch")
+    torch.backends.cudnn.benchmark = True
+    print(
+        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {arguments.trials} trials\n"
+    )
+    print_tables(
+        arguments, ["tuner", "PyTorch", _TF32, "trials/s"], partial(measure, arguments.trials)
+    )
+
+
+if __name__ == "__main__":
+    main()

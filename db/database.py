@@ -3,24 +3,42 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import platformdirs
-from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 
 from tuner.core.errors import InputError, LogError
+from tuner.core.extras import require_extra
 from tuner.db.models import REVISION
 from tuner.db.schema import stored_revision, upgrade
 
 Address = str | os.PathLike[str] | None
 
 _BUSY_SECONDS = 60
+_MIGRATION_LOCK = 0x74756E6572  # "tuner"
 
 
 def default_address() -> str:
     return os.environ.get("TUNER_DB") or str(platformdirs.user_data_path("tuner") / "tuning.db")
+
+
+def is_service(address: object) -> bool:
+    return isinstance(address, str) and address.lower().startswith(("http://", "https://"))
+
+
+def insert(connection: Connection, table: Table) -> Any:
+    """An insert that can be told what to do on a conflict."""
+    return import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(table)
+
+
+def aware(moment: datetime) -> datetime:
+    """SQLite keeps no time zone."""
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 class Database:
@@ -39,7 +57,7 @@ class Database:
 
     def exists(self) -> bool:
         """Whether there is a log to read. An older one is migrated."""
-        if not self._is_current and (self._file is None or self._file.exists()):
+        if not self._is_current and (self._file is None or not _is_absent(self._file)):
             with self._transaction("open", writes=False) as connection:
                 revision = stored_revision(connection, self.location)
             if revision == REVISION:
@@ -63,6 +81,8 @@ class Database:
 
     def _migrate(self) -> None:
         with self._transaction("create or upgrade", writes=True) as connection:
+            if connection.dialect.name == "postgresql":
+                connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
             # Another process may have done it while this one waited for the lock.
             if stored_revision(connection, self.location) != REVISION:
                 upgrade(connection)
@@ -82,6 +102,15 @@ class Database:
             ) from error
 
 
+def _is_absent(path: Path) -> bool:
+    """Any other trouble is for opening the file to report."""
+    try:
+        path.stat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
+
+
 def _parse(address: str | os.PathLike[str]) -> URL:
     if not isinstance(address, str | os.PathLike) or not os.fspath(address):
         raise InputError(f"db must be a path or a database URL, not {address!r}")
@@ -90,12 +119,18 @@ def _parse(address: str | os.PathLike[str]) -> URL:
             return make_url(address)
         except (ArgumentError, ValueError):
             raise InputError("db looks like a URL, but cannot be read as one") from None
-    return URL.create("sqlite", database=str(Path(address).expanduser().absolute()))
+    return URL.create("sqlite", database=str(Path(os.path.expanduser(address)).absolute()))  # noqa: PTH111 - it never raises
 
 
 def _engine(url: URL) -> Engine:
-    if url.get_backend_name() != "sqlite":
-        raise InputError(f"a log is a SQLite path or URL; {url.drivername}:// is not supported")
+    if url.get_backend_name() in ("postgresql", "postgres"):
+        require_extra("server", "psycopg")
+        url = url.set(drivername="postgresql+psycopg", query={"connect_timeout": "5", **url.query})
+        return create_engine(url, pool_pre_ping=True)
+    if url.drivername not in ("sqlite", "sqlite+pysqlite"):
+        raise InputError(f"a SQL log is SQLite or PostgreSQL; {url.drivername}:// is not supported")
+    if url.host:
+        raise InputError("a SQLite URL has three slashes before its path: sqlite:///PATH")
     # SQLite's default journal keeps a log one file, which can be copied or made read-only.
     engine = create_engine(url, connect_args={"timeout": _BUSY_SECONDS, "isolation_level": None})
 

@@ -1,21 +1,25 @@
 """The log: every trial, and the best config for each workload and target."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from datetime import UTC
 from typing import Any, Self
 
-from sqlalchemy import Connection, Table, case, delete, func, select
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy import Connection, case, delete, func, select
 
 from tuner.core.device import Device
-from tuner.core.schedule import Record, schedule_key
+from tuner.core.schedule import Record, key_for, schedule_key
 from tuner.core.space import Config
-from tuner.core.store import Store
+from tuner.core.store import Answer
+from tuner.core.target import ResolvedTarget
 from tuner.core.trial import Phase, Status, Trial
-from tuner.db.database import Address, Database
+from tuner.core.workload import Workload
+from tuner.db.database import Address, Database, aware, insert
+from tuner.db.jobs import JobTable
+from tuner.db.misses import MissTable
 from tuner.db.models import devices, schedules, trials
+from tuner.db.nearest import Neighbours
+from tuner.db.runner_lease import RunnerLease
 
 
 class Log:
@@ -26,6 +30,10 @@ class Log:
 
     def __init__(self, db: Address = None) -> None:
         self._database = Database(db)
+        self._neighbours: dict[str, Neighbours] = {}
+        self.jobs = JobTable(self._database)
+        self.misses = MissTable(self._database)
+        self.lease = RunnerLease(self._database)
 
     def __enter__(self) -> Self:
         return self
@@ -40,10 +48,15 @@ class Log:
     def location(self) -> str:
         return self._database.location
 
+    def create(self) -> None:
+        """Make the log now, if it is not there. Otherwise the first write does."""
+        with self._database.writing():
+            pass
+
     def add_device(self, device: Device) -> None:
         with self._database.writing() as connection:
             row = {"name": device.name, "record": device.to_dict()}
-            connection.execute(_insert(connection, devices).values(row).on_conflict_do_nothing())
+            connection.execute(insert(connection, devices).values(row).on_conflict_do_nothing())
 
     def devices(self) -> list[Device]:
         rows = self._database.read(select(devices).order_by(devices.c.name))
@@ -69,49 +82,75 @@ class Log:
             if verified:
                 winner = min(verified, key=lambda trial: trial.latency or 0.0)
                 _crown(connection, winner, settled=True, default_latency=default.latency)
-            else:
-                connection.execute(delete(schedules).where(schedules.c.key == _key(default)))
+                return
+            # With no winner, the best stands unless it has just shown itself to be unsafe.
+            own = schedules.c.key == _key(default)
+            unsafe = [t.config for t in finals if t.status in (Status.WRONG_RESULT, Status.CRASH)]
+            if connection.scalar(select(schedules.c.config).where(own)) in unsafe:
+                connection.execute(delete(schedules).where(own))
 
     def trials(self, key: str) -> list[Trial]:
         query = select(trials).where(trials.c.key == key).order_by(trials.c.number)
         return [_trial(row) for row in self._database.read(query)]
 
     def latest_trials(self, limit: int, failed: bool = False) -> list[Trial]:
-        """The newest trials, oldest first; with `failed`, only those that failed."""
-        query = select(trials).order_by(trials.c.number.desc()).limit(limit)
+        return [trial for _, trial in reversed(self.trial_page(limit, newest=True, failed=failed))]
+
+    def trial_page(
+        self,
+        limit: int,
+        cursor: int | None = None,
+        newest: bool = False,
+        failed: bool = False,
+        **equal: str | None,
+    ) -> list[tuple[int, Trial]]:
+        """Trials from the oldest, or the newest, each with the `cursor` for those past it.
+
+        `equal` gives columns' values, such as `job`.
+        """
+        number = trials.c.number
+        query = select(trials).order_by(number.desc() if newest else number).limit(limit)
+        query = query.filter_by(
+            **{name: value for name, value in equal.items() if value is not None}
+        )
+        if cursor is not None:
+            query = query.where(number < cursor if newest else number > cursor)
         if failed:
             query = query.where(trials.c.status != Status.OK.value)
-        return [_trial(row) for row in reversed(self._database.read(query))]
+        return [(row.number, _trial(row)) for row in self._database.read(query)]
 
-    def trial_counts(self) -> dict[str, int]:
-        """How many trials each key has."""
-        return dict(self._database.read(select(trials.c.key, func.count()).group_by(trials.c.key)))
+    def find(self, workloads: Sequence[Workload], target: ResolvedTarget) -> list[Answer]:
+        keys = [key_for(workload, target) for workload in workloads]
+        rows = self._database.read(select(schedules).where(schedules.c.key.in_(keys)))
+        found = {row.key: Answer(_record(row)) for row in rows}
+        missed = {
+            key: workload for key, workload in zip(keys, workloads, strict=True) if key not in found
+        }
+        neighbours = {op: self._neighbours_of(op) for op in {w.op for w in missed.values()}}
+        for key, workload in missed.items():
+            if index := neighbours[workload.op]:
+                found[key] = Answer(None, index.explain_miss(workload, target))
+            else:
+                found[key] = Answer(None, f"the log has no schedule for any {workload.op}")
+        return [found[key] for key in keys]
 
-    def record(self, key: str) -> Record | None:
-        rows = self._database.read(select(schedules).where(schedules.c.key == key))
-        return _record(rows[0]) if rows else None
-
-    def records(self, op: str | None = None) -> list[Record]:
-        query = select(schedules).order_by(schedules.c.op, schedules.c.device, schedules.c.key)
+    def records(
+        self, op: str | None = None, limit: int | None = None, offset: int = 0
+    ) -> list[Record]:
+        query = (
+            select(schedules).order_by(schedules.c.op, schedules.c.key).limit(limit).offset(offset)
+        )
         rows = self._database.read(query if op is None else query.where(schedules.c.op == op))
         return [_record(row) for row in rows]
 
-
-LogLike = Address | Log
-
-
-@contextmanager
-def open_log(db: LogLike) -> Iterator[Store]:
-    """A log that the caller has opened stays open."""
-    if isinstance(db, Log):
-        yield db
-    else:
-        with Log(db) as log:
-            yield log
-
-
-def _insert(connection: Connection, table: Table) -> Any:
-    return (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
+    def _neighbours_of(self, op: str) -> Neighbours:
+        """Indexed anew whenever the op's number of records changes."""
+        counted = self._database.read(select(func.count()).where(schedules.c.op == op))
+        if op not in self._neighbours or len(self._neighbours[op]) != (
+            counted[0][0] if counted else 0
+        ):
+            self._neighbours[op] = Neighbours(self.records(op))
+        return self._neighbours[op]
 
 
 def _key(trial: Trial) -> str:
@@ -121,7 +160,7 @@ def _key(trial: Trial) -> str:
 def _store(connection: Connection, trial: Trial) -> bool:
     """Whether the trial was new."""
     row = trial.to_dict() | {"key": _key(trial), "created": trial.created.astimezone(UTC)}
-    statement = _insert(connection, trials).on_conflict_do_nothing().returning(trials.c.number)
+    statement = insert(connection, trials).on_conflict_do_nothing().returning(trials.c.number)
     return connection.execute(statement, row).first() is not None
 
 
@@ -141,7 +180,7 @@ def _crown(connection: Connection, trial: Trial, when: Any = None, **columns: An
         "template_version": trial.template_version,
         "settled": False,
     } | columns
-    statement = _insert(connection, schedules).values(row)
+    statement = insert(connection, schedules).values(row)
     connection.execute(
         statement.on_conflict_do_update(index_elements=["key"], set_=row, where=when)
     )
@@ -157,11 +196,10 @@ def _record(row: Any) -> Record:
 
 
 def _trial(row: Any) -> Trial:
-    typed = {
+    typed: dict[str, Any] = {
         "status": Status(row.status),
         "phase": Phase(row.phase),
         "samples": tuple(row.samples),
-        # SQLite keeps no time zone.
-        "created": row.created if row.created.tzinfo else row.created.replace(tzinfo=UTC),
+        "created": aware(row.created),
     }
     return Trial(**(_columns(row, Trial) | typed))

@@ -16,7 +16,7 @@ from sqlalchemy import (
     Text,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 
 metadata = MetaData()
 
@@ -71,4 +71,46 @@ schedules = Table(
     Column("template_version", Integer, nullable=False),
     Column("settled", Boolean, nullable=False),
     Index("schedules_by_op", "op"),
+)
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("id", String(64), nullable=False, unique=True),
+    Column("idempotency_key", String(200), unique=True),
+    Column("workloads", JSON, nullable=False),
+    Column("device", String(200), ForeignKey("devices.name"), nullable=False),
+    Column("threads", Integer, nullable=False),
+    Column("trials", Integer),
+    Column("time_limit", Double),
+    Column("priority", Integer, nullable=False),
+    Column("strategy", String(64), nullable=False),
+    Column("seed", BigInteger, nullable=False),
+    Column("cold_cache", Boolean, nullable=False),
+    Column("state", String(20), nullable=False),
+    Column("message", Text, nullable=False),
+    Column("results", JSON, nullable=False),
+    Column("created", DateTime(timezone=True), nullable=False),
+    Index("jobs_by_state", "state", "number"),
+)
+
+misses = Table(
+    "misses",
+    metadata,
+    Column("key", String(32), primary_key=True),
+    Column("workload", JSON, nullable=False),
+    Column("device", String(200), nullable=False),
+    Column("threads", Integer, nullable=False),
+    Column("asked", BigInteger, nullable=False),
+    Column("last_asked", DateTime(timezone=True), nullable=False),
+)
+
+runner = Table(
+    "runner",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("holder", String(64), nullable=False),
+    Column("expires", Double, nullable=False),
+    Column("workers", JSON, nullable=False),
 )

@@ -28,7 +28,7 @@ def stored_revision(connection: Connection, location: str) -> str | None:
     return revision
 
 
-def upgrade(connection: Connection) -> None:
+def upgrade(connection: Connection, revision: str = "head") -> None:
     # Imported here: most logs are up to date, and a look-up should start quickly.
     from alembic import command
     from alembic.config import Config
@@ -36,4 +36,4 @@ def upgrade(connection: Connection) -> None:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
     with _migrating:
-        command.upgrade(config, "head")
+        command.upgrade(config, revision)

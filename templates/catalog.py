@@ -1,6 +1,7 @@
 """Every kernel that the templates offer for one workload on one target."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -45,6 +46,8 @@ class Catalog:
 
     def carry_over(self, config: Mapping[str, Any]) -> Config:
         """A config from another version of its template: new knobs take their defaults."""
+        with suppress(ConfigError):
+            return self.check(config)
         if template := self.templates.get(config["template"]):
             knobs = {knob: config.get(knob, value) for knob, value in template.default().items()}
             config = {"template": template.name, **knobs}

@@ -29,6 +29,11 @@ def find_templates(op: str, kind: str) -> list[type[Template[Any]]]:
     return [found for found in _templates.values() if op in found.ops and found.kind == kind]
 
 
+def template_versions(kind: str) -> dict[str, int]:
+    _load_built_ins()
+    return {name: found.version for name, found in _templates.items() if found.kind == kind}
+
+
 def _load_built_ins() -> None:
     import_module("tuner.templates.cpu")
     import_module("tuner.templates.cuda")

@@ -36,6 +36,8 @@ class Nvrtc:
         major, minor, count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
         library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
         self.version = f"NVRTC {major.value}.{minor.value}"
+        # Beside a driver these versions cache, and a hit comes without the report.
+        self._flags = ["--no-cache"] if (major.value, minor.value) >= (12, 9) else []
         library.nvrtcGetNumSupportedArchs(ctypes.byref(count))
         numbers = (ctypes.c_int * count.value)()
         library.nvrtcGetSupportedArchs(numbers)
@@ -52,7 +54,7 @@ class Nvrtc:
     def compile(self, source: str, isa: str) -> Cubin:
         self.check_supports(isa)
         library, program = self._library, ctypes.c_void_p()
-        flags = [f"--gpu-architecture={isa}", "--ptxas-options=-v"]
+        flags = [f"--gpu-architecture={isa}", "--ptxas-options=-v", *self._flags]
         options = (ctypes.c_char_p * len(flags))(*(flag.encode() for flag in flags))
         if library.nvrtcCreateProgram(
             ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None

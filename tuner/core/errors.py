@@ -44,8 +44,16 @@ class DeviceError(TunerError):
     """A GPU's driver reported a failure."""
 
 
+class DeviceMemoryError(DeviceError):
+    """A GPU is full."""
+
+
 class LogError(TunerError):
     """The log cannot be opened, read or written."""
+
+
+class ServiceDownError(LogError):
+    """The service cannot be reached."""
 
 
 class NoScheduleError(TunerError):

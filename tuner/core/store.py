@@ -1,17 +1,32 @@
-"""What tuning and look-up need from a log, wherever it is kept."""
+"""What tuner needs from a log, wherever it is kept."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 from tuner.core.device import Device
 from tuner.core.schedule import Record
+from tuner.core.target import ResolvedTarget
 from tuner.core.trial import Trial
+from tuner.core.workload import Workload
 
 
+@dataclass(frozen=True)
+class Answer:
+    """A log's record for a workload, or why it has none."""
+
+    record: Record | None
+    miss: str = ""
+    outage: str = ""  # why the log could not be asked; the record is then a cached one
+
+
+@runtime_checkable
 class Store(Protocol):
     @property
     def location(self) -> str:
         """Where the log is, fit to print: it holds no password."""
+
+    def close(self) -> None: ...
 
     def add_device(self, device: Device) -> None: ...
 
@@ -26,6 +41,9 @@ class Store(Protocol):
     def trials(self, key: str) -> list[Trial]:
         """The trials under a key, oldest first."""
 
-    def record(self, key: str) -> Record | None: ...
+    def latest_trials(self, limit: int, failed: bool = False) -> list[Trial]:
+        """The newest trials, oldest first; with `failed`, only those that failed."""
 
-    def records(self, op: str) -> list[Record]: ...
+    def find(self, workloads: Sequence[Workload], target: ResolvedTarget) -> list[Answer]: ...
+
+    def records(self) -> list[Record]: ...

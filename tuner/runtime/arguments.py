@@ -37,9 +37,12 @@ def shape_of_input(name: str, value: Any) -> tuple[int, ...]:
 
 def cuda_interface(name: str, value: Any) -> dict[str, Any] | None:
     try:
-        return getattr(value, "__cuda_array_interface__", None)
+        interface: dict[str, Any] | None = getattr(value, "__cuda_array_interface__", None)
     except (TypeError, RuntimeError) as error:  # PyTorch's, for a tensor that needs gradients
         raise ArrayError(f"{name} cannot be read as an array: {error}") from None
+    if interface is not None and (missing := {"shape", "typestr", "data"} - interface.keys()):
+        raise ArrayError(f"{name}'s __cuda_array_interface__ lacks {min(missing)!r}")
+    return interface
 
 
 def as_array(name: str, value: Any) -> Array:

@@ -56,6 +56,11 @@ class GpuArray:
             "stream": self._stream,
         }
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a GPU array cannot be seen from the host without a copy")
+        return np.asarray(self.numpy(), dtype)
+
     def numpy(self) -> Array:
         host = np.empty(self.shape, np.float32)
         if self.nbytes:
@@ -81,6 +86,8 @@ class GpuView:
         if interface.get("mask") is not None:
             raise ArrayError(f"{name} is masked, which kernels do not support")
         shape, (address, is_read_only) = tuple(interface["shape"]), interface["data"]
+        if not address and 0 not in shape:
+            raise ArrayError(f"{name} has a null address")
         strides = tuple(interface.get("strides") or _row_major(shape))
         return cls(address, shape, strides, is_read_only, interface.get("stream"))
 

@@ -44,15 +44,16 @@ class CudaCall:
         self._has_gpu_inputs = False
         self._has_run = False
         self._temporaries: list[GpuArray] = []
-        if self._stream:
-            wait_for(caller, self._handle)
+        self._joined = {self._handle}  # streams whose work is ordered with ours, before and after
+        self._join(caller)
 
     def end(self) -> None:
         """Freeing a temporary needs its work done; and what is bound must suit any later stream."""
         if self._temporaries or not self._has_run:
             self._synchronize()
-        elif self._stream:
-            wait_for(self._handle, self._caller)
+        else:
+            for stream in self._joined - {self._handle}:
+                wait_for(self._handle, stream)
 
     def input(self, name: str, value: Any) -> GpuView | Array:
         if (interface := cuda_interface(name, value)) is None:
@@ -118,9 +119,14 @@ class CudaCall:
             raise ArrayError(
                 f"{name} is on cuda:{ordinal}, and the kernel on cuda:{self._gpu.ordinal}"
             )
-        if view.stream not in (None, self._caller):
-            wait_for(view.stream or LEGACY_STREAM, self._handle)
+        if view.stream is not None:
+            self._join(view.stream or LEGACY_STREAM)
         return view
+
+    def _join(self, stream: int) -> None:
+        if stream not in self._joined:
+            wait_for(stream, self._handle)
+            self._joined.add(stream)
 
     def _temporary(self, shape: Sequence[int]) -> GpuArray:
         self._temporaries.append(self.empty(shape))

@@ -1,5 +1,6 @@
 """One of this machine's GPUs."""
 
+import ctypes
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import Any
 
 from tuner.codegen.nvrtc import Nvrtc, find_nvrtc
 from tuner.core.device import Device, GpuLimits
-from tuner.core.errors import DeviceError, TargetError
+from tuner.core.errors import DeviceError, DeviceMemoryError, TargetError
 from tuner.core.target import ResolvedTarget
 from tuner.runtime.cuda.driver import cuda_version, pycuda
 
@@ -61,7 +62,7 @@ class Gpu:
         try:
             if self._context is None:
                 with self._lock:
-                    self._context = self._context or self._handle.retain_primary_context()
+                    self._context = self._context or self._retain()
             self._context.push()
             try:
                 yield cuda
@@ -69,9 +70,17 @@ class Gpu:
                 self._context.pop()
         except cuda.MemoryError:
             advice = "free some (see `nvidia-smi`), or use a smaller workload"
-            raise DeviceError(f"cuda:{self.ordinal} has not enough memory; {advice}") from None
+            raise DeviceMemoryError(
+                f"cuda:{self.ordinal} has not enough memory; {advice}"
+            ) from None
         except cuda.Error as error:
             raise DeviceError(f"cuda:{self.ordinal}: {error}") from None
+
+    def _retain(self) -> Any:
+        context = self._handle.retain_primary_context()
+        # Never destroyed: at exit PyCUDA would detach a context that other libraries still use.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(context))
+        return context
 
     def companion(self, stream: int) -> Any:
         """A PyCUDA stream to work in for another library's. The context must be current."""

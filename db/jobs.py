@@ -1,0 +1,76 @@
+"""The service's jobs, kept in the log so that they outlive it."""
+
+import dataclasses
+from typing import Any
+
+from sqlalchemy import func, select, update
+
+from tuner.core.job import Job, JobState
+from tuner.core.trial import Phase
+from tuner.db.database import Database, aware, insert
+from tuner.db.models import jobs, trials
+
+_UNFINISHED = jobs.c.state.in_([JobState.QUEUED.value, JobState.RUNNING.value])
+
+
+class JobTable:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add(self, job: Job, idempotency_key: str | None = None) -> Job:
+        """The job as stored: an earlier one, if that has the same key."""
+        row = dataclasses.asdict(job) | {"idempotency_key": idempotency_key}
+        with self._database.writing() as connection:
+            connection.execute(insert(connection, jobs).on_conflict_do_nothing(), row)
+        return (self.by_key(idempotency_key) if idempotency_key else None) or job
+
+    def get(self, job: str) -> Job | None:
+        return next(iter(self._select(jobs.c.id == job)), None)
+
+    def by_key(self, idempotency_key: str) -> Job | None:
+        return next(iter(self._select(jobs.c.idempotency_key == idempotency_key)), None)
+
+    def page(self, limit: int, before: int | None, state: JobState | None) -> list[tuple[int, Job]]:
+        """Newest first, each with the number that `before` takes."""
+        query = select(jobs).order_by(jobs.c.number.desc()).limit(limit)
+        query = query if before is None else query.where(jobs.c.number < before)
+        query = query if state is None else query.where(jobs.c.state == state.value)
+        return [(row.number, _job(row)) for row in self._database.read(query)]
+
+    def queue(self) -> list[Any]:
+        """A few columns of each unfinished job, the most urgent first."""
+        columns = (jobs.c.id, jobs.c.device, jobs.c.priority, jobs.c.state, jobs.c.message)
+        query = select(*columns).where(_UNFINISHED).order_by(jobs.c.priority.desc(), jobs.c.number)
+        return self._database.read(query)
+
+    def counts(self) -> dict[JobState, int]:
+        found = dict(self._database.read(select(jobs.c.state, func.count()).group_by(jobs.c.state)))
+        return {state: found.get(state.value, 0) for state in JobState}
+
+    def update(self, job: str, **changes: Any) -> bool:
+        """Change a job unless it has ended, so that a cancellation always stands."""
+        with self._database.writing() as connection:
+            statement = update(jobs).where(jobs.c.id == job, _UNFINISHED).values(changes)
+            return bool(connection.execute(statement).rowcount)
+
+    def save_results(self, job: str, results: list[dict[str, Any]]) -> None:
+        with self._database.writing() as connection:
+            connection.execute(update(jobs).where(jobs.c.id == job).values(results=results))
+
+    def has_room(self, job: str, key: str) -> bool:
+        """Whether a job has not ended, and has budget for one more trial under a key."""
+        own = (trials.c.key == key, trials.c.job == job, trials.c.phase != Phase.FINAL.value)
+        spent = select(func.count()).where(*own).scalar_subquery()
+        has_budget = jobs.c.trials.is_(None) | (jobs.c.trials > spent)
+        return bool(
+            self._database.read(select(jobs.c.id).where(jobs.c.id == job, _UNFINISHED, has_budget))
+        )
+
+    def _select(self, condition: Any) -> list[Job]:
+        return [_job(row) for row in self._database.read(select(jobs).where(condition))]
+
+
+def _job(row: Any) -> Job:
+    columns = {field.name: getattr(row, field.name) for field in dataclasses.fields(Job)}
+    columns.update(state=JobState(row.state), created=aware(row.created))
+    return Job(**columns)

@@ -1,0 +1,40 @@
+"""Workloads that builds asked for in vain."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import exists, select
+
+from tuner.core.schedule import key_for
+from tuner.core.target import ResolvedTarget
+from tuner.core.workload import Workload
+from tuner.db.database import Database, aware, insert
+from tuner.db.models import misses, schedules
+
+
+class MissTable:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add(self, workloads: Sequence[Workload], target: ResolvedTarget) -> None:
+        now, keyed = (
+            datetime.now(UTC),
+            {key_for(workload, target): workload for workload in workloads},
+        )
+        with self._database.writing() as connection:
+            for key in sorted(keyed):  # one order for all writers, so that none deadlocks
+                row = {"key": key, "workload": keyed[key].to_dict(), "asked": 1, "last_asked": now}
+                statement = insert(connection, misses).values(
+                    row | {"device": target.device.name, "threads": target.threads}
+                )
+                again = {"asked": misses.c.asked + 1, "last_asked": now}
+                connection.execute(
+                    statement.on_conflict_do_update(index_elements=["key"], set_=again)
+                )
+
+    def untuned(self, limit: int) -> list[dict[str, Any]]:
+        """Those that still have no schedule, the most asked for first."""
+        query = select(misses).where(~exists().where(schedules.c.key == misses.c.key))
+        rows = self._database.read(query.order_by(misses.c.asked.desc(), misses.c.key).limit(limit))
+        return [row._asdict() | {"last_asked": aware(row.last_asked)} for row in rows]

@@ -1,14 +1,10 @@
 """The measuring process: it answers one JSON request a line, until its parent goes."""
 
-import ctypes
 import json
 import math
 import os
 import resource
-import signal
 import sys
-import threading
-import time
 from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
@@ -16,7 +12,7 @@ from typing import Any
 
 from tuner.codegen.program import Program
 from tuner.core.device import Device
-from tuner.core.errors import ConfigError, DeviceError, TunerError
+from tuner.core.errors import ConfigError, DeviceError, DeviceMemoryError, TunerError
 from tuner.core.target import ResolvedTarget
 from tuner.core.trial import Status
 from tuner.core.workload import Workload
@@ -31,7 +27,6 @@ _TRIAL_SECONDS = 8e-3
 _FEWEST_SAMPLES = 3
 _MOST_SAMPLES = 9
 _KEPT_PROGRAMS = 32
-_SET_PARENT_DEATH_SIGNAL = 1
 
 
 class Session:
@@ -106,6 +101,8 @@ def answer(session: Session, request: dict[str, Any]) -> dict[str, Any]:
         return {"status": Status.INVALID, "message": str(error)}
     except WrongResultError as error:
         return {"status": Status.WRONG_RESULT, "message": str(error)}
+    except DeviceMemoryError as error:
+        return {"trouble": str(error)}  # the machine's, which says nothing of the candidate
     except DeviceError as error:
         return {"status": Status.CRASH, "message": str(error)}
     except MemoryError:
@@ -114,23 +111,7 @@ def answer(session: Session, request: dict[str, Any]) -> dict[str, Any]:
         return {"status": Status.COMPILE_ERROR, "message": str(error) or type(error).__name__}
 
 
-def die_with(parent: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    else:
-        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
-    if os.getppid() != parent:
-        os._exit(1)
-
-
-def _watch(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
-
-
-def main(parent: int) -> None:
-    die_with(parent)
+def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Whatever a template prints must not pass for an answer.
     answers = os.fdopen(os.dup(1), "w")

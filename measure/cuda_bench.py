@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
@@ -67,8 +67,11 @@ class CudaBench(Bench):
     def __init__(self, oracle: Oracle, target: ResolvedTarget, cold_cache: bool = False) -> None:
         super().__init__(oracle, target, cold_cache)
         gpu = self._gpu = gpu_for(target)
-        self._compilers = ThreadPoolExecutor(max((os.cpu_count() or 1) - 1, 1))
-        self._compile = lru_cache(_KEPT_CUBINS)(self._start_compiling)
+        compilers = ThreadPoolExecutor(max((os.cpu_count() or 1) - 1, 1))
+        # It holds no `self`: a cycle would keep this workload's GPU memory through the next.
+        self._compile: Callable[[str], Future[Cubin]] = lru_cache(_KEPT_CUBINS)(
+            lambda source: compilers.submit(gpu.nvrtc.compile, source, gpu.device.isa)
+        )
         self._inputs = {name: _Guarded(gpu, a.shape, a) for name, a in oracle.inputs.items()}
         self._outputs = {name: _Guarded(gpu, shape) for name, shape in oracle.shapes.items()}
         self._ballast = GpuArray(gpu, [gpu.device.l2 // 2 if cold_cache else 0])  # twice the L2
@@ -144,9 +147,6 @@ class CudaBench(Bench):
 
     def _cubin(self, program: Program) -> Cubin:
         return self._compile(print_cuda(program)).result()
-
-    def _start_compiling(self, source: str) -> "Future[Cubin]":
-        return self._compilers.submit(self._gpu.nvrtc.compile, source, self._gpu.device.isa)
 
 
 def _addresses(memory: Mapping[Buffer, Any]) -> dict[Buffer, int]:

@@ -21,6 +21,7 @@ from tuner.runtime.cuda.gpu import gpu_for
 from tuner.templates.catalog import Catalog
 
 _CANDIDATES_A_PROCESS = 300  # LLVM's JIT keeps a little of everything that it has loaded
+_BATCH = 4  # trials between two fits of the cost model
 _TURNS = range(3, 26)  # in a final round
 _SLOWEST_FLOPS = 2e8  # a candidate or reference that is slower still has hung
 
@@ -32,19 +33,20 @@ class LocalMeasurer:
         self, job: str = "", timeout: float | None = None, cold_cache: bool = False
     ) -> None:
         self.cold_cache = cold_cache
-        self._job = job
+        self.job = job
         self._timeout = timeout
-        self._worker = f"{socket.gethostname()}:{os.getpid()}"
+        self._worker = worker_name()
         self._locks = lock_folder()
         self._child: ChildProcess | None = None
         self._prepared: Catalog | None = None
         self._candidates = 0
+        self._queue: list[tuple[Catalog, Config]] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._discard()
+        self.close()
 
     def check(self, catalog: Catalog) -> None:
         check_target(catalog.target)
@@ -54,25 +56,39 @@ class LocalMeasurer:
     def reports(self, catalog: Catalog, configs: Sequence[Config]) -> list[Report] | None:
         return self._ahead("reports", catalog, configs)  # type: ignore[no-any-return]
 
-    def measure(
-        self, catalog: Catalog, configs: Sequence[Config], cutoff: float | None = None
-    ) -> Iterator[Trial]:
+    @property
+    def room(self) -> int:
+        return 0 if self._queue else _BATCH
+
+    @property
+    def pending(self) -> int:
+        return len(self._queue)
+
+    def submit(self, catalog: Catalog, configs: Sequence[Config]) -> None:
         self._ahead("compile_ahead", catalog, configs)
-        for config in configs:
-            try:
-                with self._session(catalog) as child:
-                    candidate, report = self._load(child, catalog, config)
-                    limit = self._limit(catalog)
-                    samples, was_cut = child.call(
-                        "samples", limit, candidate=candidate, cutoff=cutoff
-                    )
-            except CandidateError as error:
-                yield self._trial(catalog, config, error, Phase.SEARCH)
-            else:
-                phase = Phase.CUT_SHORT if was_cut else Phase.SEARCH
-                yield self._trial(catalog, config, samples, phase, report)
+        self._queue += [(catalog, config) for config in configs]
+
+    def collect(self, cutoff: float | None = None) -> Trial:
+        return self.measure(*self._queue.pop(0), cutoff)
+
+    def measure(self, catalog: Catalog, config: Config, cutoff: float | None = None) -> Trial:
+        try:
+            with self._session(catalog) as child:
+                candidate, report = self._load(child, catalog, config)
+                limit = self._limit(catalog)
+                samples, was_cut = child.call("samples", limit, candidate=candidate, cutoff=cutoff)
+        except CandidateError as error:
+            return self._trial(catalog, config, error, Phase.SEARCH)
+        return self._trial(
+            catalog, config, samples, Phase.CUT_SHORT if was_cut else Phase.SEARCH, report
+        )
+
+    def failure(self, catalog: Catalog, config: Config, status: Status, message: str) -> Trial:
+        """The trial of a config that is not to be run."""
+        return self._trial(catalog, config, CandidateError(status, message), Phase.SEARCH)
 
     def compare(self, catalog: Catalog, configs: Sequence[Config], seconds: float) -> list[Trial]:
+        self._queue.clear()
         self._ahead("compile_ahead", catalog, configs)
         failures: dict[int, CandidateError] = {}
         reports: dict[int, Report] = {}
@@ -106,7 +122,7 @@ class LocalMeasurer:
 
     def _ahead(self, method: str, catalog: Catalog, configs: Sequence[Config]) -> Any:
         """Compile a GPU's candidates in parallel. On a CPU that would disturb the timing."""
-        if catalog.target.device.gpu:
+        if catalog.target.device.gpu and configs:
             with suppress(CandidateError), self._session(catalog) as child:
                 return child.call(method, self._limit(catalog) * len(configs), configs=configs)
         return None
@@ -115,7 +131,7 @@ class LocalMeasurer:
     def _session(self, catalog: Catalog) -> Iterator[ChildProcess]:
         """A prepared child with the device to itself. No time-out runs while it waits."""
         if self._child and (self._candidates >= _CANDIDATES_A_PROCESS or not self._child.is_alive):
-            self._discard()
+            self.close()
         with exclusive(catalog.target, self._locks) as cpus:
             child = self._child = self._child or ChildProcess()
             if cpus:
@@ -128,23 +144,24 @@ class LocalMeasurer:
                 # A kernel that has run and gone wrong may have written anywhere; and after an
                 # illegal access or a hang, a GPU's context is lost.
                 if error.status not in (Status.INVALID, Status.COMPILE_ERROR):
-                    self._discard()
+                    self.close()
                 raise
 
     def _prepare(self, child: ChildProcess, catalog: Catalog) -> None:
         if self._prepared is catalog:
             return
+        self._prepared = None
         try:
             child.call(
                 "prepare",
-                60 + 10 * _expected_limit(catalog),
+                60 + 10 * expected_limit(catalog),
                 workload=catalog.workload.identity(),
                 target=dataclasses.asdict(catalog.target),
                 cold_cache=self.cold_cache,
                 modules=plugin_modules(catalog),
             )
         except CandidateError as error:
-            self._discard()
+            self.close()
             raise TuningError(f"cannot prepare the check of {catalog.workload}: {error}") from None
         self._prepared = catalog
 
@@ -154,9 +171,9 @@ class LocalMeasurer:
         return candidate, report
 
     def _limit(self, catalog: Catalog) -> float:
-        return self._timeout or _expected_limit(catalog)
+        return self._timeout or expected_limit(catalog)
 
-    def _discard(self) -> None:
+    def close(self) -> None:
         if self._child:
             self._child.close()
         self._child, self._prepared, self._candidates = None, None, 0
@@ -181,7 +198,7 @@ class LocalMeasurer:
             cold_cache=self.cold_cache,
             report=report or {},
             message=str(outcome) if failed else "",
-            job=self._job,
+            job=self.job,
             worker=self._worker,
             template_version=catalog.version(config) or 0,
             compiler_version=gpu_for(target).nvrtc.version
@@ -191,5 +208,10 @@ class LocalMeasurer:
         )
 
 
-def _expected_limit(catalog: Catalog) -> float:
+def worker_name() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
+def expected_limit(catalog: Catalog) -> float:
+    """The seconds that a candidate may take by default."""
     return 10 + catalog.workload.fields.flops() / _SLOWEST_FLOPS

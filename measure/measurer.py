@@ -1,6 +1,6 @@
-"""What the tuning loop needs from whatever measures for it."""
+"""What the tuning loop needs from whatever measures for it, here or on a fleet."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 from tuner.core.space import Config
@@ -9,15 +9,29 @@ from tuner.templates.catalog import Catalog
 
 
 class Measurer(Protocol):
+    """It works on one workload at a time: `compare` ends that, and drops what is pending."""
+
+    job: str
     cold_cache: bool
+
+    @property
+    def room(self) -> int:
+        """How many more configs it wants now, to keep its devices busy."""
+
+    @property
+    def pending(self) -> int:
+        """How many configs have been submitted and not collected."""
 
     def reports(self, catalog: Catalog, configs: Sequence[Config]) -> list[dict[str, float]] | None:
         """What the compiler says of each config, or None if it has nothing to say beforehand."""
 
-    def measure(
-        self, catalog: Catalog, configs: Sequence[Config], cutoff: float | None = None
-    ) -> Iterator[Trial]:
-        """A trial for each config as it ends. One slower than `cutoff` may be cut short."""
+    def submit(self, catalog: Catalog, configs: Sequence[Config]) -> None: ...
+
+    def collect(self, cutoff: float | None = None) -> Trial | None:
+        """The next trial to end, or None if none does soon. It may give one twice.
+
+        From now on, a candidate that is slower than `cutoff` may be cut short.
+        """
 
     def compare(self, catalog: Catalog, configs: Sequence[Config], seconds: float) -> list[Trial]:
-        """A final round of about `seconds`: the configs take turns. Trials keep their order."""
+        """A final round of about `seconds`, on one device. Trials keep the configs' order."""

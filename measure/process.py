@@ -5,7 +5,6 @@ import os
 import selectors
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Collection
@@ -13,13 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tuner.core.errors import TuningError
 from tuner.core.trial import Status
+from tuner.measure.lifetime import helper_command
 
-# The child runs no script of the user's, so scripts need no `__main__` guard.
-_BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from tuner.measure.child import main; main(int(sys.argv[2]))"
-)
+_LONGEST_WAIT = 1e6  # seconds; the system call takes little more
 # BLAS computes only the reference, and its idle threads would spin through the timing.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
@@ -38,14 +35,7 @@ class ChildProcess:
     def __init__(self) -> None:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed in `close`
         self._process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-c",
-                _BOOT,
-                json.dumps(list(map(str, sys.path))),
-                str(os.getpid()),
-            ],
+            helper_command("tuner.measure.child"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
@@ -64,6 +54,8 @@ class ChildProcess:
         with suppress(BrokenPipeError):  # reading says why the child has gone
             self._process.stdin.write(f"{request}\n".encode())
         answer = json.loads(self._read_line(timeout))
+        if "trouble" in answer:
+            raise TuningError(answer["trouble"])
         if "status" in answer:
             raise CandidateError(Status(answer["status"]), answer["message"])
         return answer["result"]
@@ -80,7 +72,7 @@ class ChildProcess:
 
     def _read_line(self, timeout: float) -> bytes:
         assert self._process.stdout
-        deadline, line = time.monotonic() + timeout, b""
+        deadline, line = time.monotonic() + min(timeout, _LONGEST_WAIT), b""
         with selectors.DefaultSelector() as selector:
             selector.register(self._process.stdout, selectors.EVENT_READ)
             while not line.endswith(b"\n"):

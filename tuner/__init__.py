@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tuner.core.errors import InputError as InputError
     from tuner.core.errors import LogError as LogError
     from tuner.core.errors import NoScheduleError as NoScheduleError
+    from tuner.core.errors import ServiceDownError as ServiceDownError
     from tuner.core.errors import TargetError as TargetError
     from tuner.core.errors import TunerError as TunerError
     from tuner.core.errors import TunerWarning as TunerWarning
@@ -47,7 +48,8 @@ _EXPORTS = {
     "compiler.lookup": "best",
     "core.device": "Device",
     "core.errors": "ArrayError CompileError ConfigError DeviceError InputError LogError "
-    "NoScheduleError TargetError TunerError TunerWarning TuningError WorkloadError",
+    "NoScheduleError ServiceDownError TargetError TunerError TunerWarning TuningError "
+    "WorkloadError",
     "core.op": "Op",
     "core.registry": "register_op",
     "core.schedule": "Schedule",

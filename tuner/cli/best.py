@@ -40,10 +40,15 @@ def look_up_all(
     words: list[str], target: "tuner.Target", db: str | None, strict: bool = False
 ) -> list["Schedule"]:
     from tuner.cli.workloads import read_workloads
+    from tuner.compiler.lookup import look_up
+    from tuner.logs import open_log
+    from tuner.runtime.devices import resolve
+    from tuner.templates.catalog import Catalog
 
     workloads = [typical for given in read_workloads(words) for typical in given.typical()]
-    with tuner.Log(db) as log:
-        return [tuner.best(workload, target, db=log, strict=strict) for workload in workloads]
+    with open_log(db) as log:
+        resolved = resolve(target, log)
+        return look_up([Catalog(workload, resolved) for workload in workloads], log, strict)
 
 
 def print_schedule(schedule: "Schedule") -> None:

@@ -9,13 +9,14 @@ from tuner.cli import options
 def devices(db: options.Db = None, json: options.Json = False) -> None:
     """List this machine's devices, and those that the log knows."""
     from tuner.cli import output
+    from tuner.logs import open_log
     from tuner.runtime.cuda.gpu import gpus
 
     cpu, *local_gpus = tuner.devices()
     found: list[tuple[str | None, tuner.Device]] = [("cpu", cpu)]
     found += [(f"cuda:{number}", device) for number, device in enumerate(local_gpus)]
     names = {device.name for _, device in found}
-    with tuner.Log(db) as log:
+    with open_log(db) as log:
         found += [(None, device) for device in log.devices() if device.name not in names]
     if json:
         output.print_json(

@@ -4,11 +4,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-import tuner
 from tuner.cli import options
 
 if TYPE_CHECKING:
-    from tuner.db.log import Log
+    from tuner.core.store import Store
 
 app = typer.Typer(help="Look into the log.", no_args_is_help=True)
 
@@ -26,22 +25,22 @@ def list_log(
     json: options.Json = False,
 ) -> None:
     """List the best schedules, or the latest trials."""
-    with tuner.Log(db) as log:
+    from tuner.logs import open_log
+
+    with open_log(db) as log:
         if trials or failed:
             _list_trials(log, limit, failed, json)
         else:
             _list_schedules(log, json)
 
 
-def _list_schedules(log: "Log", json: bool) -> None:
+def _list_schedules(log: "Store", json: bool) -> None:
     from tuner.cli import output
-    from tuner.core.schedule import schedule_key
     from tuner.core.workload import spell
 
-    counts = log.trial_counts()
-    records = [(r, counts[schedule_key(r.workload, r.device, r.threads)]) for r in log.records()]
+    records = log.records()
     if json:
-        output.print_json([vars(record) | {"trials": trials} for record, trials in records])
+        output.print_json(list(map(vars, records)))
         return
     rows = [
         (
@@ -50,15 +49,14 @@ def _list_schedules(log: "Log", json: bool) -> None:
             record.threads,
             output.latency(record.latency),
             output.gain(record.default_latency, record.latency),
-            trials,
         )
-        for record, trials in records
+        for record in records
     ]
-    headers = ["workload", "device", ">threads", ">latency", ">gain", ">trials"]
+    headers = ["workload", "device", ">threads", ">latency", ">gain"]
     output.print_table(headers, rows, empty=f"{log.location} has no schedules")
 
 
-def _list_trials(log: "Log", limit: int, failed: bool, json: bool) -> None:
+def _list_trials(log: "Store", limit: int, failed: bool, json: bool) -> None:
     from tuner.cli import output
     from tuner.core.workload import spell
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import tuner
-from tuner.cli import best, devices, log, show, tune
+from tuner.cli import best, devices, jobs, log, serve, show, tune, worker
 from tuner.core.errors import InputError, TunerError
 
 app = typer.Typer(
@@ -23,6 +23,9 @@ app.command()(best.best)
 app.command()(show.show)
 app.add_typer(log.app, name="log")
 app.command()(devices.devices)
+app.command()(serve.serve)
+app.command()(worker.worker)
+app.add_typer(jobs.app, name="jobs")
 
 
 def _print_version(asked: bool) -> None:

@@ -24,7 +24,20 @@ Db = Annotated[
     typer.Option(
         "--db",
         metavar="LOG",
-        help="A SQLite path or a database URL.  [default: $TUNER_DB, else in your data folder]",
+        help="A SQLite path, a database URL or a service.  [default: $TUNER_DB, else your own]",
+    ),
+]
+Broker = Annotated[
+    str | None,
+    typer.Option("--broker", metavar="URL", envvar="TUNER_BROKER", help="RabbitMQ: amqp or amqps."),
+]
+BrokerCa = Annotated[
+    str | None,
+    typer.Option(
+        "--broker-ca",
+        metavar="FILE",
+        envvar="TUNER_BROKER_CA",
+        help="The authority of its certificate.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]

@@ -1,15 +1,20 @@
-"""The live display of a tuning run, on standard error."""
+"""The live display of a tuning run, on standard error, and its closing table.
+
+Both read results in their JSON form, so they serve a run here and a job on the service alike.
+"""
 
 import math
 import time
-from typing import Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 from rich.console import Group, RenderableType
 from rich.live import Live
 
 from tuner.cli import output
-from tuner.search.budget import Budget
-from tuner.search.result import Result
+from tuner.core.workload import Workload, spell
+
+Results = Sequence[Mapping[str, Any]]
 
 _ROWS = 12
 _REDRAW_SECONDS = 0.2
@@ -17,14 +22,16 @@ _LINE_SECONDS = 5.0  # between lines, where there is no terminal to redraw
 
 
 class Progress:
-    """It draws only between trials: a drawing thread would disturb the timing."""
+    """It draws only when told: a drawing thread would disturb the timing."""
 
-    def __init__(self, budget: Budget) -> None:
-        self.results: list[Result] = []
-        self._budget = budget
+    def __init__(self, trials: int | None, time_limit: float | None) -> None:
+        self._trials = trials
+        self._time_limit = time_limit
         self._console = output.console(stderr=True)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._drawn = time.monotonic()
+        self._states: list[str] = []
+        self._note = ""
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
@@ -34,56 +41,89 @@ class Progress:
     def __exit__(self, *exception: object) -> None:
         self._live.stop()
 
-    def __call__(self, result: Result) -> None:
-        if result.state == "waiting":
-            self.results.append(result)
-            return
-        waited = time.monotonic() - self._drawn
+    def show(self, results: Results, note: str = "") -> None:
+        """`note` says what the run is waiting for."""
+        states, waited = [result["state"] for result in results], time.monotonic() - self._drawn
+        before, self._states = self._states + ["waiting"] * len(states), states
+        changed = [i for i, state in enumerate(states) if state != before[i]]
+        current = next((i for i, state in enumerate(states) if state != "done"), len(states) - 1)
         if self._console.is_terminal:
-            if waited < _REDRAW_SECONDS and result.trials > 1 and result.state == "searching":
-                return
-            self._live.update(self._screen(result), refresh=True)
-        elif result.state == "done" or waited > _LINE_SECONDS:
-            counts = f"{result.trials} trials, {failures(result) or 'no failures'}"
-            line = f"{result.workload}: best {output.latency(result.latency)}, {counts}"
-            self._console.print(output.plain(f"{line}; {self._time_left()}"))
-        else:
+            if changed or waited > _REDRAW_SECONDS:
+                self._live.update(self._screen(results, current, note), refresh=True)
+                self._drawn = time.monotonic()
             return
-        self._drawn = time.monotonic()
+        if note and note != self._note:
+            self._console.print(output.plain(note))
+        self._note = note
+        due = [current] if waited > _LINE_SECONDS and not note else []
+        for result in (results[i] for i in [i for i in changed if states[i] == "done"] or due):
+            counts = f"{result['trials']} trials, {_failures(result) or 'no failures'}"
+            line = (
+                f"{label(result['workload'])}: best {output.latency(result['latency'])}, {counts}"
+            )
+            self._console.print(output.plain(f"{line}; {self._time_left(results)}"))
+            self._drawn = time.monotonic()
 
-    def _screen(self, current: Result) -> RenderableType:
-        position = next(i for i, result in enumerate(self.results) if result is current)
-        first = max(min(position - _ROWS // 2, len(self.results) - _ROWS), 0)
-        total = f"/{self._budget.trials}" if self._budget.trials else ""
+    def _screen(self, results: Results, current: int, note: str) -> RenderableType:
+        first = max(min(current - _ROWS // 2, len(results) - _ROWS), 0)
+        total = f"/{self._trials}" if self._trials else ""
         rows = (
             (
-                result.workload,
-                result.state,
-                f"{result.trials}{total}",
-                output.latency(result.latency),
-                output.gain(result.default_latency, result.latency),
-                failures(result),
+                label(result["workload"]),
+                result["state"],
+                f"{result['trials']}{total}",
+                output.latency(result["latency"]),
+                output.gain(result["default_latency"], result["latency"]),
+                _failures(result),
             )
-            for result in self.results[first : first + _ROWS]
+            for result in results[first : first + _ROWS]
         )
-        return Group(
-            output.table(["workload", "state", ">trials", ">best", ">gain", "failures"], rows),
-            output.plain(f"{current.target}; {self._time_left()}"),
+        table = output.table(["workload", "state", ">trials", ">best", ">gain", "failures"], rows)
+        return Group(table, output.plain(note or self._time_left(results)))
+
+    def _time_left(self, results: Results) -> str:
+        spent, trials = (sum(result[name] for result in results) for name in ("seconds", "trials"))
+        seconds = max((self._time_limit or math.inf) - spent, 0)
+        if trials and self._trials:
+            to_come = sum(self._trials - r["trials"] for r in results if r["state"] != "done")
+            seconds = min(seconds, spent / trials * to_come)
+        return (
+            "starting"
+            if math.isinf(seconds)
+            else "{}:{:02} left".format(*divmod(round(seconds), 60))
         )
 
-    def _time_left(self) -> str:
-        seconds = self._budget.seconds_left
-        trials = sum(result.trials for result in self.results)
-        if trials:
-            pace = sum(result.seconds for result in self.results) / trials
-            unfinished = (result for result in self.results if result.state != "done")
-            seconds = min(
-                seconds, pace * sum(self._budget.trials_left(r.trials) for r in unfinished)
-            )
-        if math.isinf(seconds):
-            return "starting"
-        return "{}:{:02} left".format(*divmod(round(seconds), 60))
+
+def print_summary(results: Results, footer: str) -> None:
+    """Default against tuned, for each workload that has a result."""
+
+    def gigaflops(result: Mapping[str, Any]) -> str:
+        flops = Workload.from_dict(result["workload"]).fields.flops()
+        return f"{flops / result['latency'] / 1e9:.1f}" if result["latency"] else "-"
+
+    rows = [
+        (
+            label(result["workload"]),
+            output.latency(result["default_latency"]),
+            output.latency(result["latency"]),
+            output.gain(result["default_latency"], result["latency"]),
+            gigaflops(result),
+            result["trials"],
+            _failures(result) or "none",
+        )
+        for result in results
+        if result["latency"] or result["state"] == "done"
+    ]
+    if rows:
+        output.print_table(
+            ["workload", ">default", ">tuned", ">gain", ">GFLOP/s", ">trials", "failures"], rows
+        )
+        output.console().print(output.plain(footer), soft_wrap=True)
 
 
-def failures(result: Result) -> str:
-    return ", ".join(f"{n} {cause.replace('_', ' ')}" for cause, n in result.failures.items())
+def label(workload: Mapping[str, Any]) -> str:
+    return workload.get("name") or spell(workload)
+
+
+def _failures(result: Mapping[str, Any]) -> str:
+    return ", ".join(f"{n} {cause.replace('_', ' ')}" for cause, n in result["failures"].items())

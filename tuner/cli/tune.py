@@ -1,14 +1,11 @@
 """`tuner tune`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
 import tuner
-from tuner.cli import options
-
-if TYPE_CHECKING:
-    from tuner.search.result import Result
+from tuner.cli import jobs, options
 
 
 def tune(
@@ -35,63 +32,68 @@ def tune(
     cold_cache: Annotated[
         bool, typer.Option("--cold-cache", help="Empty the caches before each timed call.")
     ] = False,
+    server: Annotated[
+        str | None, typer.Option(metavar="URL", help="Submit a job to this service, and follow it.")
+    ] = None,
+    priority: Annotated[int, typer.Option(metavar="N", help="Of that job; higher runs first.")] = 0,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Print the job's id; do not follow it.")
+    ] = False,
     db: options.Db = None,
     json: options.Json = False,
 ) -> None:
     """Search for the fastest kernels, and log every trial."""
-    from tuner.cli import output
-    from tuner.cli.progress import Progress
     from tuner.cli.workloads import is_single, read_workloads
     from tuner.search.budget import Budget
 
-    workloads = read_workloads(workload)
+    workloads, where = read_workloads(workload), tuner.Target(target, threads)
     time_limit = options.parse_duration("--time", time)
-    progress = Progress(Budget.starting_now(trials, time_limit))
-    with tuner.Log(db) as log:
-        try:
-            with progress:
-                tuner.tune(
-                    workloads,
-                    tuner.Target(target, threads),
-                    trials=trials,
-                    time_limit=time_limit,
-                    seed=seed,
-                    db=log,
-                    strategy=strategy,
-                    timeout=options.parse_duration("--timeout", timeout),
-                    cold_cache=cold_cache,
-                    progress=progress,
-                )
-        finally:
-            # After Ctrl-C or an error too: what was found is in the log, and worth showing.
-            results = [r for r in progress.results if r.best or r.state == "done"]
-            if results and json:
-                single = is_single(workload, progress.results)
-                output.print_json([result.to_dict() for result in results], single)
-            elif results:
-                _print_summary(results, log.location)
+    search = {
+        "trials": Budget.starting_now(trials, time_limit).trials,
+        "time_limit": time_limit,
+        "strategy": strategy,
+        "seed": seed,
+        "cold_cache": cold_cache,
+    }
+    if server is None:
+        if priority or detach:
+            raise tuner.InputError("--priority and --detach need --server")
+        search["timeout"] = options.parse_duration("--timeout", timeout)
+        single = is_single(workload, workloads[0].typical())
+        _tune_here(workloads, where, search, db, json, single)
+    elif db or timeout:
+        raise tuner.InputError("with --server, the service has the log and sets the time-out")
+    else:
+        jobs.submit(server, workloads, where, search | {"priority": priority}, detach, json)
 
 
-def _print_summary(results: list["Result"], location: str) -> None:
+def _tune_here(
+    workloads: list["tuner.Workload"],
+    target: "tuner.Target",
+    search: dict[str, Any],
+    db: str | None,
+    json: bool,
+    single: bool,
+) -> None:
     from tuner.cli import output
-    from tuner.cli.progress import failures
+    from tuner.cli.progress import Progress, print_summary
+    from tuner.logs import open_log
 
-    rows = (
-        (
-            result.workload,
-            output.latency(result.default_latency),
-            output.latency(result.latency),
-            output.gain(result.default_latency, result.latency),
-            f"{result.workload.fields.flops() / result.latency / 1e9:.1f}"
-            if result.latency
-            else "-",
-            result.trials,
-            failures(result) or "none",
-        )
-        for result in results
-    )
-    headers = ["workload", ">default", ">tuned", ">gain", ">GFLOP/s", ">trials", "failures"]
-    output.console().print(output.table(headers, rows))
-    output.console().print(
-        output.plain(f"{results[0].target}; logged in {location}"), soft_wrap=True
-    )
+    results: dict[tuner.Workload, dict[str, Any]] = {}
+    progress, footer = Progress(search["trials"], search["time_limit"]), ""
+
+    def report(result: tuner.Result) -> None:
+        nonlocal footer
+        results[result.workload] = result.to_dict()
+        footer = f"{result.target}; logged in {log.location}"
+        progress.show(list(results.values()))
+
+    try:
+        with open_log(db) as log, progress:
+            tuner.tune(workloads, target, db=log, progress=report, **search)
+    finally:
+        # After Ctrl-C or an error too: what was found is in the log, and worth showing.
+        if json and results:
+            output.print_json(list(results.values()), single)
+        elif results:
+            print_summary(list(results.values()), footer)

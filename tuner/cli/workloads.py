@@ -1,6 +1,7 @@
 """Reads workloads from the words of a command, or from the files that they name."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ _WORDS = {"true": True, "false": False, "null": None}
 
 def read_workloads(words: Sequence[str]) -> list[Workload]:
     if _names_file(words[0]):
-        if fields := [word for word in words if "=" in word and not Path(word).exists()]:
+        if fields := [word for word in words if "=" in word and not os.path.lexists(word)]:
             raise InputError(f"{fields[0]!r} is a field, but {words[0]} is a file and not an op")
         return [workload for word in words for workload in read_file(Path(word))]
     if "=" in words[0]:
@@ -69,7 +70,7 @@ def read_file(path: Path) -> list[Workload]:
 
 
 def _names_file(word: str) -> bool:
-    return not word.isidentifier() and ("=" not in word or Path(word).exists())
+    return not word.isidentifier() and ("=" not in word or os.path.lexists(word))
 
 
 def _parse_scalar(text: str) -> Any:

@@ -9,7 +9,7 @@ from tuner.core.schedule import Schedule
 from tuner.core.space import config_key
 from tuner.core.target import TargetLike
 from tuner.core.workload import WorkloadLike, as_workload
-from tuner.db.log import LogLike, open_log
+from tuner.logs import LogLike, open_log
 from tuner.runtime.devices import load, resolve
 from tuner.runtime.kernel import Kernel, Variant
 from tuner.runtime.module import Module
@@ -32,22 +32,27 @@ def build(
     workload = as_workload(workload)
     if config is not None and strict:
         raise InputError("strict accepts only the log's schedule, so it cannot go with config")
-    sizes = list(zip(workload.sizes or (0,), workload.typical(), strict=True))
-    modules: dict[Hashable, Module] = {}
-    variants = []
+    sizes, typical = workload.sizes or (0,), workload.typical()
     with open_log(db) as log:
         resolved = resolve(target, log)
-        for size, typical in sizes if config is None else sizes[-1:]:
-            catalog = Catalog(typical, resolved)
-            schedule = look_up(catalog, log, strict) if config is None else forced(catalog, config)
-            key = config_key(schedule.config)
-            if key not in modules:
-                modules[key] = load(catalog.program(schedule.config, workload), resolved)
-            variants.append(Variant(size, schedule, modules[key]))
+        if config is None:
+            catalogs = [Catalog(item, resolved) for item in typical]
+            schedules = look_up(catalogs, log, strict)
+        else:
+            sizes, catalogs = sizes[-1:], [Catalog(typical[-1], resolved)]
+            schedules = [_forced(catalogs[0], config)]
+
+    modules: dict[Hashable, Module] = {}
+    variants = []
+    for size, catalog, schedule in zip(sizes, catalogs, schedules, strict=True):
+        key = config_key(schedule.config)
+        if key not in modules:
+            modules[key] = load(catalog.program(schedule.config, workload), resolved)
+        variants.append(Variant(size, schedule, modules[key]))
     return Kernel(workload, variants)
 
 
-def forced(catalog: Catalog, config: Mapping[str, Any]) -> Schedule:
+def _forced(catalog: Catalog, config: Mapping[str, Any]) -> Schedule:
     return Schedule(
         workload=catalog.workload,
         target=catalog.target,

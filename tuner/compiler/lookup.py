@@ -1,14 +1,16 @@
 """`tuner.best`: the schedule for a workload, and the reason for it."""
 
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
-from tuner.compiler.nearest import explain_miss
-from tuner.core.errors import ConfigError, NoScheduleError
-from tuner.core.schedule import Schedule, key_for
-from tuner.core.store import Store
+from tuner.core.errors import ConfigError, NoScheduleError, ServiceDownError, TunerWarning
+from tuner.core.schedule import Schedule
+from tuner.core.store import Answer, Store
 from tuner.core.target import TargetLike
 from tuner.core.workload import WorkloadLike, as_workload
-from tuner.db.log import LogLike, open_log
+from tuner.logs import LogLike, open_log
 from tuner.runtime.devices import resolve
 from tuner.templates.catalog import Catalog
 
@@ -24,28 +26,40 @@ def best(
     typical = as_workload(workload).typical()
     with open_log(db) as log:
         resolved = resolve(target, log)
-        schedules = [look_up(Catalog(item, resolved), log, strict) for item in typical]
-    return schedules[0]
+        return look_up([Catalog(item, resolved) for item in typical], log, strict)[0]
 
 
-def look_up(catalog: Catalog, log: Store, strict: bool) -> Schedule:
-    schedule = _choose(catalog, log)
-    if strict and schedule.source != "exact":
-        raise NoScheduleError(f"no exact schedule for {catalog.workload}: {schedule.reason}")
-    return schedule
+def look_up(catalogs: Sequence[Catalog], log: Store, strict: bool) -> list[Schedule]:
+    """One batched look-up, for catalogs of one target."""
+    answers = log.find([catalog.workload for catalog in catalogs], catalogs[0].target)
+    schedules = []
+    for catalog, answer in zip(catalogs, answers, strict=True):
+        schedule = choose(catalog, answer)
+        if answer.outage:
+            if strict:
+                raise ServiceDownError(f"{answer.outage}, and strict accepts no substitute")
+            substitute = "the cached schedule" if answer.record else "the default"
+            reason = f"{answer.outage}; using {substitute}"
+            warnings.warn(f"{reason} for {catalog.workload}", TunerWarning, stacklevel=3)
+            schedule = replace(schedule, reason=reason)
+        if strict and schedule.source != "exact":
+            raise NoScheduleError(f"no exact schedule for {catalog.workload}: {schedule.reason}")
+        schedules.append(schedule)
+    return schedules
 
 
-def _choose(catalog: Catalog, log: Store) -> Schedule:
-    workload, target = catalog.workload, catalog.target
-    schedule = partial(Schedule, workload=workload, target=target)
-    if workload.is_empty:
+def choose(catalog: Catalog, answer: Answer) -> Schedule:
+    """What a log's answer means with the templates that are installed here."""
+    record, schedule = (
+        answer.record,
+        partial(Schedule, workload=catalog.workload, target=catalog.target),
+    )
+    if catalog.workload.is_empty:
         return schedule(
             config=catalog.default, source="exact", reason="there is nothing to compute"
         )
-    record = log.record(key_for(workload, target))
     if record is None:
-        reason = explain_miss(workload, target, log)
-        return schedule(config=catalog.default, source="default", reason=reason)
+        return schedule(config=catalog.default, source="default", reason=answer.miss)
 
     origin = f"version {record.template_version} of {record.config['template']}"
     try:

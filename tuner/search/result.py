@@ -24,6 +24,15 @@ class Result:
     trials: int = 0  # of this run's search; the final round is not counted
     failures: Counter[Status] = field(default_factory=Counter)
     seconds: float = 0.0
+    curve: list[tuple[int, float]] = field(default_factory=list)  # each new best: (trials, latency)
+
+    def count(self, trial: Trial) -> None:
+        self.trials += 1
+        if trial.latency is None:
+            self.failures[trial.status] += 1
+        elif self.latency is None or trial.latency < self.latency:
+            self.best = trial
+            self.curve.append((self.trials, trial.latency))
 
     @property
     def config(self) -> Config | None:
@@ -53,4 +62,5 @@ class Result:
             "trials": self.trials,
             "failures": dict(self.failures),
             "seconds": self.seconds,
+            "curve": list(self.curve),
         }

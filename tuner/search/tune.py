@@ -2,18 +2,16 @@
 
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from tuner.core.target import TargetLike
 from tuner.core.workload import Workload, WorkloadLike, as_workload
-from tuner.db.log import LogLike, open_log
+from tuner.logs import LogLike, open_log
 from tuner.measure.local import LocalMeasurer
 from tuner.runtime.devices import resolve
 from tuner.search.budget import Budget, check_seconds
 from tuner.search.loop import TuningLoop
 from tuner.search.result import Result
-from tuner.search.search import Search
 from tuner.templates.catalog import Catalog
 
 
@@ -55,10 +53,7 @@ def tune(
         for distinct in dict.fromkeys(workloads):
             catalog = Catalog(distinct, resolved)
             measurer.check(catalog)
-            search = Search(
-                catalog.space, strategy, seed, inspect=partial(measurer.reports, catalog)
-            )
-            loops[distinct] = TuningLoop(catalog, search, measurer, log, report)
+            loops[distinct] = TuningLoop(catalog, measurer, log, report, strategy, seed)
         log.add_device(resolved.device)
         for loop in loops.values():
             report(loop.result)

@@ -1,0 +1,1 @@
+"""The HTTP service: its routes, its job runner and its dashboard."""

@@ -1,0 +1,87 @@
+"""What routes share: the log, and the reading of workloads and targets from a request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Depends, Query, Request
+
+from tuner.client import wire
+from tuner.core.device import Device
+from tuner.core.errors import TargetError, WorkloadError, suggest
+from tuner.core.target import ResolvedTarget, Target
+from tuner.core.workload import Workload
+from tuner.db.log import Log
+from tuner.runtime.devices import resolve
+from tuner.server.problems import RefusalError
+from tuner.server.settings import Settings
+
+Item = TypeVar("Item")
+PageSize = Annotated[int, Query(ge=1, le=1000)]
+Cursor = Annotated[int | None, Query(ge=0, lt=2**31, description="The `next` of the page before.")]
+
+
+@dataclass
+class Context:
+    settings: Settings
+    log: Log
+    _devices: dict[str, Device] = field(default_factory=dict)  # a device's record never changes
+
+    def device(self, name: str, field: str = "target") -> Device:
+        if name not in self._devices:
+            self._devices = {device.name: device for device in self.log.devices()}
+        known = self._devices
+        if name in known:
+            return known[name]
+        of_kind = [device for device in known.values() if device.kind == name]
+        if len(of_kind) == 1:
+            return of_kind[0]
+        if of_kind:
+            names = ", ".join(device.name for device in of_kind)
+            raise RefusalError(
+                field, f"the service has several {name} devices; name one of {names}"
+            )
+        hint = suggest(name, known) if known else "it has none yet"
+        raise RefusalError(
+            field, f"the service has no device {name!r} (start a worker on it); {hint}"
+        )
+
+    def target(self, request: wire.TargetedRequest) -> ResolvedTarget:
+        record = getattr(request, "device", None)
+        device = record.to_device() if record else self.device(request.target)
+        # This machine's affinity says nothing of a worker's.
+        threads = request.threads or (
+            device.cores if self.settings.broker and not device.gpu else None
+        )
+        try:
+            return resolve(Target(device, threads))
+        except TargetError as error:
+            raise RefusalError("threads", error) from None
+
+
+async def _context(request: Request) -> Context:
+    return request.app.state.context  # type: ignore[no-any-return]
+
+
+Shared = Annotated[Context, Depends(_context)]
+
+
+def read_workload(description: dict[str, Any], field: str) -> Workload:
+    try:
+        return Workload.from_dict(description)
+    except WorkloadError as error:
+        raise RefusalError(f"{field}.{error.field}", error.problem) from None
+
+
+def read_workloads(request: wire.TargetedRequest) -> list[Workload]:
+    workloads = [read_workload(item, f"workloads[{i}]") for i, item in enumerate(request.workloads)]
+    if sum(len(workload.sizes) or 1 for workload in workloads) > wire.MAX_WORKLOADS:
+        raise RefusalError("workloads", f"with their sizes, they are over {wire.MAX_WORKLOADS}")
+    return workloads
+
+
+def split_page(numbered: Sequence[tuple[int, Item]], limit: int) -> tuple[list[Item], int | None]:
+    """A page and its `next`, from one row more than it holds."""
+    return [item for _, item in numbered[:limit]], numbered[limit - 1][0] if len(
+        numbered
+    ) > limit else None

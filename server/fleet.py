@@ -1,0 +1,81 @@
+"""Whatever measures for the service: its contract, and the case of the service's own machine."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from tuner.client.wire import WorkerModel
+from tuner.core.job import Job
+from tuner.core.target import ResolvedTarget
+from tuner.measure.fitness import describe, unfitness
+from tuner.measure.local import LocalMeasurer, worker_name
+from tuner.measure.measurer import Measurer
+from tuner.runtime.devices import devices
+from tuner.templates.catalog import Catalog
+from tuner.templates.registry import find_templates
+
+
+class StoppedError(Exception):
+    """The runner wants a job to stop for now."""
+
+
+class Fleet(ABC):
+    def start(self) -> None:  # noqa: B027
+        """Called once this runner holds the lease."""
+
+    @abstractmethod
+    def members(self) -> list[WorkerModel]: ...
+
+    @abstractmethod
+    def measurer(
+        self, job: Job, catalog: Catalog, stopping: threading.Event
+    ) -> AbstractContextManager[Measurer]:
+        """For one of a job's workloads. While it waits, it raises `StoppedError` on `stopping`."""
+
+    def workers(self) -> list[dict[str, Any]]:
+        return [worker.model_dump() for worker in self.members()]
+
+    def fit_workers(self, job: Job) -> tuple[int, list[str]]:
+        """How many workers may measure for a job, and why the others with its device may not."""
+        ops, reasons = {workload["op"] for workload in job.workloads}, []
+        present = [worker for worker in self.members() if worker.device_name == job.device]
+        for worker in present:
+            needed = {
+                t.name: t.version for op in ops for t in find_templates(op, worker.device.kind)
+            }
+            if reason := unfitness(needed, job.threads, worker.templates, worker.cores):
+                reasons.append(f"{worker.name} {reason}")
+        return len(present) - len(reasons), reasons
+
+    def waits_for(self, job: Job) -> str:
+        """What a job lacks; empty if it could run."""
+        fit, reasons = self.fit_workers(job)
+        return "" if fit else "; ".join([f"waiting for a worker with {job.device}", *reasons[:3]])
+
+
+class OwnMachine(Fleet):
+    """Jobs take turns at its devices through the measuring locks."""
+
+    def __init__(self) -> None:
+        targets = {device.name: ResolvedTarget(device) for device in devices()}.values()
+        self._members = [
+            WorkerModel.model_validate(describe(worker_name(), target)) for target in targets
+        ]
+        self._measuring: list[str] = []
+
+    def members(self) -> list[WorkerModel]:
+        return [
+            m.model_copy(update={"busy": m.device_name in self._measuring}) for m in self._members
+        ]
+
+    @contextmanager
+    def measurer(self, job: Job, catalog: Catalog, stopping: threading.Event) -> Iterator[Measurer]:
+        self._measuring.append(job.device)
+        try:
+            with LocalMeasurer(job.id, cold_cache=job.cold_cache) as measurer:
+                measurer.check(catalog)
+                yield measurer
+        finally:
+            self._measuring.remove(job.device)

@@ -1,0 +1,157 @@
+"""/v1/jobs"""
+
+import asyncio
+import json
+import math
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Path, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+
+from tuner.client import wire
+from tuner.core.errors import LogError, WorkloadError, suggest
+from tuner.core.fields import known
+from tuner.core.job import Job, JobState
+from tuner.core.workload import Workload
+from tuner.search.budget import DEFAULT_TRIALS
+from tuner.search.result import Result
+from tuner.search.strategies import STRATEGIES
+from tuner.server.context import Context, Cursor, PageSize, Shared, read_workloads, split_page
+from tuner.server.problems import AsciiJson, RefusalError
+from tuner.server.settings import MAX_QUEUED_JOBS, MAX_TENSOR_BYTES
+from tuner.templates.catalog import Catalog
+
+router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+JobId = Annotated[str, Path(pattern=r"^[\w-]+$", max_length=64)]
+
+_EVENT_SECONDS = 0.25
+_KEEP_ALIVE_POLLS = 40
+
+
+@router.post("", status_code=202, response_model=wire.JobModel)
+def submit(
+    request: wire.JobRequest,
+    context: Shared,
+    idempotency_key: Annotated[str | None, Header(pattern=r"^[ -~]{1,200}$")] = None,
+) -> Response:
+    """Queue a job. The same `Idempotency-Key` with the same request gives the same job."""
+    job, jobs = _new_job(request, context), context.log.jobs
+    stored = jobs.by_key(idempotency_key) if idempotency_key else None
+    if stored is None:
+        if jobs.counts()[JobState.QUEUED] >= MAX_QUEUED_JOBS:
+            raise RefusalError(None, f"{MAX_QUEUED_JOBS} jobs are queued already; try later", 429)
+        stored = jobs.add(job, idempotency_key)
+    own = {name: getattr(stored, name) for name in ("id", "state", "message", "results", "created")}
+    if replace(job, **own) != stored:
+        raise RefusalError("Idempotency-Key", f"was used for another request, job {stored.id}", 409)
+    return AsciiJson(_describe(stored), 202, {"Location": f"/v1/jobs/{stored.id}"})
+
+
+@router.get("", response_model=wire.Jobs)
+def list_jobs(
+    context: Shared, state: JobState | None = None, limit: PageSize = 50, cursor: Cursor = None
+) -> Response:
+    """Newest first."""
+    jobs, following = split_page(context.log.jobs.page(limit + 1, cursor, state), limit)
+    return AsciiJson({"jobs": list(map(_describe, jobs)), "next": following})
+
+
+@router.get("/{id}", response_model=wire.JobModel)
+def get_job(id: JobId, context: Shared) -> Response:
+    return AsciiJson(_describe(_find(context, id)))
+
+
+@router.post("/{id}/cancel", response_model=wire.JobModel)
+def cancel(id: JobId, context: Shared) -> Response:
+    """Its trials stay in the log. A job that has ended stays as it is."""
+    context.log.jobs.update(id, state=JobState.CANCELLED.value, message="")
+    return get_job(id, context)
+
+
+@router.get("/{id}/trials", response_model=wire.Trials)
+def job_trials(
+    id: JobId, context: Shared, limit: PageSize = 100, cursor: Cursor = None
+) -> Response:
+    """Oldest first."""
+    page = context.log.trial_page(limit + 1, cursor, job=_find(context, id).id)
+    trials, following = split_page(page, limit)
+    return AsciiJson({"trials": [trial.to_dict() for trial in trials], "next": following})
+
+
+@router.get(
+    "/{id}/events",
+    response_class=StreamingResponse,
+    responses={200: {"content": {"text/event-stream": {}}}},
+)
+def events(id: JobId, context: Shared, request: Request) -> Response:
+    """Server-sent events: the job, whenever it changes, until it ends."""
+
+    async def changes(job: Job) -> AsyncIterator[str]:
+        sent, quiet = None, 0
+        while not request.app.state.is_stopping():
+            if job != sent:
+                sent, quiet = job, 0
+                yield f"data: {json.dumps(_describe(job))}\n\n"
+            elif (quiet := quiet + 1) % _KEEP_ALIVE_POLLS == 0:
+                yield ": still here\n\n"
+            if job.state.is_final:
+                return
+            await asyncio.sleep(_EVENT_SECONDS)
+            with suppress(LogError):
+                job = await run_in_threadpool(_find, context, id)
+
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(
+        changes(_find(context, id)), headers=headers, media_type="text/event-stream"
+    )
+
+
+def _new_job(request: wire.JobRequest, context: Context) -> Job:
+    if request.strategy not in STRATEGIES:
+        raise RefusalError("strategy", f"is unknown; {suggest(request.strategy, STRATEGIES)}")
+    given, target = read_workloads(request), context.target(request)
+    if target.threads > target.device.cores:
+        raise RefusalError("threads", f"{target.device.name} has only {target.device.cores} cores")
+    workloads: dict[Workload, None] = {}
+    for number, typical in (
+        (n, typical) for n, item in enumerate(given) for typical in item.typical()
+    ):
+        shapes = typical.fields.inputs() | typical.fields.outputs()
+        if 4 * sum(math.prod(known(shape)) for shape in shapes.values()) > MAX_TENSOR_BYTES:
+            raise RefusalError(
+                f"workloads[{number}]", f"its tensors are over {MAX_TENSOR_BYTES} bytes"
+            )
+        try:
+            workloads[Catalog(typical, target).workload] = None
+        except WorkloadError as error:
+            raise RefusalError(f"workloads[{number}].op", error.problem) from None
+    return Job(
+        workloads=[workload.to_dict() for workload in workloads],
+        device=target.device.name,
+        threads=target.threads,
+        trials=request.trials or (None if request.time_limit else DEFAULT_TRIALS),
+        results=[Result(workload, target).to_dict() for workload in workloads],
+        **request.model_dump(include={"time_limit", "priority", "strategy", "seed", "cold_cache"}),
+    )
+
+
+def _find(context: Context, id: str) -> Job:
+    if job := context.log.jobs.get(id):
+        return job
+    raise RefusalError(None, f"there is no job {id}", 404)
+
+
+def _describe(job: Job) -> dict[str, Any]:
+    progress = {
+        "trials": sum(result["trials"] for result in job.results),
+        "total": job.trials and job.trials * len(job.results),
+        "seconds": sum(result["seconds"] for result in job.results),
+        "failures": sum((Counter(result["failures"]) for result in job.results), Counter[str]()),
+    }
+    fields = {name: getattr(job, name) for name in wire.JobModel.model_fields if name != "progress"}
+    return fields | {"created": job.created.isoformat(), "progress": progress}

@@ -1,0 +1,65 @@
+"""/v1/schedules and /v1/misses"""
+
+from functools import lru_cache
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+
+from tuner.client import wire
+from tuner.compiler.lookup import choose
+from tuner.core.errors import InputError
+from tuner.server.context import Cursor, PageSize, Shared, read_workloads
+from tuner.server.metrics import LOOKUPS
+from tuner.server.problems import AsciiJson, RefusalError
+from tuner.templates.catalog import Catalog
+
+router = APIRouter(prefix="/v1", tags=["schedules"])
+
+# A catalog keeps its space and its default, which cost more than the query.
+_catalog = lru_cache(maxsize=4096)(Catalog)
+
+
+@router.post("/schedules/lookup", response_model=wire.Schedules)
+def lookup(request: wire.LookupRequest, context: Shared) -> Response:
+    """A schedule for each workload, in order; for a run-time size, its first typical one's."""
+    workloads = [workload.typical()[0] for workload in read_workloads(request)]
+    target, schedules = context.target(request), []
+    for number, answer in enumerate(context.log.find(workloads, target)):
+        try:
+            schedule = choose(_catalog(workloads[number], target), answer)
+        except InputError as error:
+            raise RefusalError(f"workloads[{number}]", error) from None
+        LOOKUPS.labels(schedule.source).inc()
+        stored = {
+            "workload": workloads[number].to_dict(),
+            "record": answer.record and vars(answer.record),
+        }
+        schedules.append(schedule.to_dict() | stored)
+    return AsciiJson({"schedules": schedules})
+
+
+@router.get("/schedules", response_model=wire.Records)
+def list_schedules(
+    context: Shared,
+    op: Annotated[wire.Name | None, Query()] = None,
+    limit: PageSize = 100,
+    cursor: Cursor = None,
+) -> Response:
+    records = context.log.records(op, limit + 1, offset=cursor or 0)
+    following = (cursor or 0) + limit if len(records) > limit else None
+    return AsciiJson({"schedules": list(map(vars, records[:limit])), "next": following})
+
+
+@router.post("/misses")
+def add_misses(request: wire.LookupRequest, context: Shared) -> wire.Accepted:
+    """Note workloads that a build wanted and did not find."""
+    workloads = [typical for workload in read_workloads(request) for typical in workload.typical()]
+    context.log.misses.add(workloads, context.target(request))
+    return wire.Accepted(accepted=len(workloads))
+
+
+@router.get("/misses", response_model=wire.Misses)
+def list_misses(context: Shared, limit: PageSize = 1000) -> Response:
+    """Those not tuned since, the most asked for first."""
+    misses = context.log.misses.untuned(limit)
+    return AsciiJson({"misses": [m | {"last_asked": m["last_asked"].isoformat()} for m in misses]})

@@ -1,0 +1,135 @@
+"""`tuner jobs`, and the job of `tuner tune --server`."""
+
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import tuner
+from tuner.cli import options
+
+if TYPE_CHECKING:
+    from tuner.client.jobs import JobClient
+    from tuner.client.wire import JobModel
+
+app = typer.Typer(help="List, follow and cancel the service's jobs.")
+
+Server = Annotated[
+    str, typer.Option("--server", metavar="URL", envvar="TUNER_SERVER", help="The service.")
+]
+JobId = Annotated[str, typer.Argument(metavar="JOB")]
+Limit = Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="Jobs to list.")]
+_LOCAL = "http://127.0.0.1:8000"
+
+
+@app.callback(invoke_without_command=True)
+def _list_by_default(
+    context: typer.Context, server: Server = _LOCAL, json: options.Json = False
+) -> None:
+    if context.invoked_subcommand is None:
+        list_jobs(server, json=json)
+    else:  # the flags may come before the subcommand, too
+        context.default_map = {context.invoked_subcommand: {"server": server, "json": json}}
+
+
+@app.command("list")
+def list_jobs(server: Server = _LOCAL, limit: Limit = 20, json: options.Json = False) -> None:
+    """List the latest jobs."""
+    _print(_client(server).latest(limit), json)
+
+
+@app.command()
+def show(job: JobId, server: Server = _LOCAL, json: options.Json = False) -> None:
+    """Show a job and what it has found."""
+    found = _client(server).get(job)
+    _print([found], json, single=True)
+    if not json:
+        print()
+        _print_results(found)
+
+
+@app.command()
+def watch(job: JobId, server: Server = _LOCAL, json: options.Json = False) -> None:
+    """Follow a job to its end."""
+    client = _client(server)
+    _follow(client, client.get(job), json)
+
+
+@app.command()
+def cancel(job: JobId, server: Server = _LOCAL, json: options.Json = False) -> None:
+    """Cancel a job. Its trials stay in the log."""
+    _print([_client(server).cancel(job)], json, single=True)
+
+
+def submit(
+    server: str,
+    workloads: list["tuner.Workload"],
+    target: "tuner.Target",
+    search: dict[str, Any],
+    detach: bool,
+    json: bool,
+) -> None:
+    from tuner.runtime.devices import resolve
+
+    client, name = _client(server), target.device
+    # `cpu` and `cuda` mean this machine's. With no GPU here, `cuda` can only mean the service's.
+    if str(name).partition(":")[0] in ("cpu", "cuda"):
+        with suppress(tuner.TargetError):
+            name = resolve(name).device.name
+    descriptions = [workload.to_dict() for workload in workloads]
+    job = client.submit(workloads=descriptions, target=name, threads=target.threads, **search)
+    if detach:
+        print(job.model_dump_json(indent=2) if json else job.id)
+        return
+    print(f"job {job.id}; it goes on if you stop watching", file=sys.stderr)
+    _follow(client, job, json)
+
+
+def _client(server: str) -> "JobClient":
+    from tuner.client.jobs import JobClient
+
+    return JobClient(server)
+
+
+def _follow(client: "JobClient", job: "JobModel", json: bool) -> None:
+    from tuner.cli.progress import Progress
+
+    try:
+        with Progress(job.trials, job.time_limit) as progress:
+            for job in client.follow(job.id):  # noqa: B020 - the latest is printed however it ends
+                progress.show(
+                    job.model_dump()["results"], "" if job.state.is_final else job.message
+                )
+    finally:
+        _print([job], json, single=True) if json else _print_results(job)
+    if job.state != "done":
+        raise tuner.TuningError(f"job {job.id} {job.state}: {job.message}".removesuffix(": "))
+
+
+def _print_results(job: "JobModel") -> None:
+    from tuner.cli.progress import print_summary
+
+    print_summary(job.model_dump()["results"], f"{job.device}, threads {job.threads}; job {job.id}")
+
+
+def _print(jobs: list["JobModel"], json: bool, single: bool = False) -> None:
+    from tuner.cli import output
+    from tuner.cli.progress import label
+
+    if json:
+        output.print_json([job.model_dump(mode="json") for job in jobs], single)
+        return
+    rows = [
+        (
+            job.id,
+            job.state,
+            label(job.results[0].workload)
+            + f" and {len(job.results) - 1} more" * (len(job.results) > 1),
+            job.device,
+            f"{job.progress.trials}/{job.progress.total or '-'}",
+            job.message,
+        )
+        for job in jobs
+    ]
+    output.print_table(["job", "state", "workloads", "device", ">trials", "note"], rows, "no jobs")

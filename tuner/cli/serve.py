@@ -1,0 +1,42 @@
+"""`tuner serve`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from tuner.cli import options
+from tuner.core.extras import require_extra
+
+
+def serve(
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any but loopback needs $TUNER_TOKEN.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N")] = 8000,
+    db: options.Db = None,
+    broker: options.Broker = None,
+    broker_ca: options.BrokerCa = None,
+) -> None:
+    """Run the service. Without a broker, it measures on this machine."""
+    require_extra("server", "fastapi", "fastapi_offline", "uvicorn", "prometheus_client", "celery")
+    from tuner.db.database import default_address
+    from tuner.measure.journal import start_journal
+    from tuner.server.serve import serve
+    from tuner.server.settings import Settings
+
+    token, read_token = (
+        os.environ.get(name, "").strip() or None for name in ("TUNER_TOKEN", "TUNER_READ_TOKEN")
+    )
+    start_journal()
+    serve(
+        Settings(
+            db=db or default_address(),
+            host=host,
+            port=port,
+            broker=broker,
+            broker_ca=broker_ca,
+            token=token,
+            read_token=read_token,
+        )
+    )

@@ -1,0 +1,1 @@
+"""The service's wire models, and its HTTP client."""

@@ -1,0 +1,40 @@
+"""The service's last answers, for when it is down."""
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import platformdirs
+from pydantic import BaseModel, ValidationError
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class Cache:
+    """It is only a help: one that cannot be read or written is passed over."""
+
+    def __init__(self, service: str) -> None:
+        name = hashlib.sha256(service.encode()).hexdigest()[:16]
+        self._folder = platformdirs.user_cache_path("tuner") / "services" / name
+
+    def get(self, kind: type[Model], name: str) -> Model | None:
+        with suppress(OSError, ValidationError):
+            return kind.model_validate_json(self._path(name).read_bytes())
+        return None
+
+    def put(self, name: str, value: BaseModel | None) -> None:
+        with suppress(OSError):
+            if value is None:
+                self._path(name).unlink()
+                return
+            self._folder.mkdir(parents=True, exist_ok=True)
+            descriptor, draft = tempfile.mkstemp(dir=self._folder)
+            with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+                file.write(value.model_dump_json())
+            Path(draft).replace(self._path(name))  # builds run in parallel
+
+    def _path(self, name: str) -> Path:
+        return self._folder / f"{name}.json"

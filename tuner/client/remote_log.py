@@ -1,0 +1,111 @@
+"""The service's log, as a `Store`."""
+
+import time
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+from tuner.client import wire
+from tuner.client.cache import Cache
+from tuner.client.http import Service
+from tuner.core.device import Device
+from tuner.core.errors import ServiceDownError
+from tuner.core.schedule import Record, key_for
+from tuner.core.store import Answer
+from tuner.core.target import ResolvedTarget
+from tuner.core.trial import Trial
+from tuner.core.workload import Workload
+
+_PAGE = 1000
+_PATIENCE_SECONDS = 60  # for a write: a restart of the service should not end an hour's tuning
+_OUTAGE_SECONDS = 10
+# A build of a hundred layers should wait for a dead service once, not a hundred times.
+_outages: dict[str, tuple[float, str]] = {}
+
+
+class RemoteLog:
+    def __init__(self, address: str) -> None:
+        self._service = Service(address)
+        self._cache = Cache(self.location)
+
+    @property
+    def location(self) -> str:
+        return self._service.location
+
+    def close(self) -> None:
+        self._service.close()
+
+    def add_device(self, device: Device) -> None:
+        self._service.post(wire.Accepted, "/v1/trials", {"device": device.to_dict(), "trials": []})
+
+    def devices(self) -> list[Device]:
+        try:
+            answer = self._unless_down(self._service.get, wire.Devices, "/v1/devices")
+            self._cache.put("devices", answer)
+        except ServiceDownError:
+            if (answer := self._cache.get(wire.Devices, "devices")) is None:
+                raise
+        return [device.to_device() for device in answer.devices]
+
+    def add_trial(self, trial: Trial) -> None:
+        self._write({"trials": [trial.to_dict()]})
+
+    def settle(self, finals: Sequence[Trial], default: Trial) -> None:
+        self._write({"trials": [trial.to_dict() for trial in finals], "default": default.id})
+
+    def trials(self, key: str) -> list[Trial]:
+        pages = self._service.pages(wire.Trials, "/v1/trials", key=key, limit=_PAGE)
+        return [trial.to_trial() for page in pages for trial in page.trials]
+
+    def latest_trials(self, limit: int, failed: bool = False) -> list[Trial]:
+        query = {"newest": True, "failed": failed, "limit": min(limit, _PAGE)}
+        pages = self._service.pages(wire.Trials, "/v1/trials", **query)
+        return [*islice((trial.to_trial() for page in pages for trial in page.trials), limit)][::-1]
+
+    def records(self) -> list[Record]:
+        pages = self._service.pages(wire.Records, "/v1/schedules", limit=_PAGE)
+        return [record.to_record() for page in pages for record in page.schedules]
+
+    def find(self, workloads: Sequence[Workload], target: ResolvedTarget) -> list[Answer]:
+        keys = [key_for(workload, target) for workload in workloads]
+        request = {
+            "workloads": [workload.identity() for workload in workloads],
+            "target": target.device.name,
+            "device": target.device.to_dict(),
+            "threads": target.threads,
+        }
+        try:
+            answer = self._unless_down(
+                self._service.post, wire.Schedules, "/v1/schedules/lookup", request
+            )
+        except ServiceDownError as error:
+            cached = (self._cache.get(wire.RecordModel, key) for key in keys)
+            return [Answer(_record(model), outage=str(error)) for model in cached]
+        for key, schedule in zip(keys, answer.schedules, strict=True):
+            self._cache.put(key, schedule.record)
+        return [Answer(_record(s.record), s.reason) for s in answer.schedules]
+
+    def _unless_down(self, request: Any, *arguments: Any) -> Any:
+        until, message = _outages.get(self.location, (0.0, ""))
+        if time.monotonic() < until:
+            raise ServiceDownError(message)
+        try:
+            return request(*arguments)
+        except ServiceDownError as error:
+            _outages[self.location] = time.monotonic() + _OUTAGE_SECONDS, str(error)
+            raise
+
+    def _write(self, body: dict[str, Any]) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                self._service.post(wire.Accepted, "/v1/trials", body)
+            except ServiceDownError:
+                if time.monotonic() > deadline:
+                    raise
+            else:
+                return
+
+
+def _record(model: wire.RecordModel | None) -> Record | None:
+    return model.to_record() if model else None

@@ -1,0 +1,279 @@
+"""The JSON that the service takes and gives. Requests refuse unknown fields; answers may grow."""
+
+from datetime import datetime
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BaseModel,
+    ConfigDict,
+    Field,
+    computed_field,
+    model_validator,
+)
+
+from tuner.core.device import INSTRUCTION_SETS, Device
+from tuner.core.job import JobState
+from tuner.core.schedule import Record
+from tuner.core.space import Config
+from tuner.core.target import MAX_THREADS
+from tuner.core.trial import Phase, Status, Trial
+
+MAX_WORKLOADS = 1000  # in one request
+MAX_TRIALS = 100_000  # for one workload
+MAX_SECONDS = 7 * 24 * 3600
+
+
+def _printable(text: str) -> str:
+    """PostgreSQL stores no NUL, and nothing stores half a surrogate pair."""
+    return text.replace("\0", "\\0").encode(errors="backslashreplace").decode()
+
+
+Name = Annotated[str, Field(pattern=r"^[\w.:-]+$", max_length=200)]
+Identifier = Annotated[str, Field(pattern=r"^[\w-]*$", max_length=64)]
+Text = Annotated[str, AfterValidator(lambda text: _printable(text)[:2000])]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Limit = Annotated[int, Field(ge=1, lt=2**31)]
+Threads = Annotated[int, Field(ge=1, le=MAX_THREADS)]
+Seconds = Annotated[float, Field(ge=1e-15, le=1e9)]
+Knobs = dict[str, bool | int | float | str | None]
+Workloads = Annotated[
+    list[dict[str, Any]],
+    Field(
+        min_length=1,
+        max_length=MAX_WORKLOADS,
+        examples=[[{"op": "dense", "m": 8, "n": 64, "k": 64}]],
+    ),
+]
+
+
+class Request(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class GpuModel(BaseModel):
+    block_threads: Annotated[int, Field(ge=256, le=2**16)]
+    block_shared: Annotated[int, Field(ge=2**14, lt=2**31)]
+    block_registers: Annotated[int, Field(ge=2**15, lt=2**31)]
+    core_threads: Limit
+    core_shared: Limit
+    core_registers: Limit
+    core_blocks: Limit
+
+
+class DeviceModel(BaseModel):
+    kind: Literal["cpu", "cuda"]
+    model: Annotated[Text, Field(max_length=150)]
+    isa: Annotated[str, Field(pattern=r"^[a-z0-9_]{1,12}$")]
+    cores: Threads
+    l1: Annotated[int, Field(ge=0, le=2**40)] = 0
+    l2: Annotated[int, Field(ge=0, le=2**40)] = 0
+    l3: Annotated[int, Field(ge=0, le=2**40)] = 0
+    gpu: GpuModel | None = None
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if (self.kind == "cuda") != (self.gpu is not None):
+            raise ValueError("a cuda device has `gpu`, and a cpu has not")
+        if self.kind == "cpu" and self.isa not in INSTRUCTION_SETS:
+            raise ValueError(f"a CPU's isa is one of {', '.join(INSTRUCTION_SETS)}")
+        return self
+
+    def to_device(self) -> Device:
+        return Device.from_dict(self.model_dump(include=set(DeviceModel.model_fields)))
+
+
+class NamedDevice(DeviceModel):
+    name: str
+
+
+class WorkerModel(BaseModel):
+    name: Text
+    device: DeviceModel
+    cores: Limit
+    templates: dict[Text, int]
+    trials: int | None = Field(description="Measured since it started, if it counts them.")
+    busy: bool
+
+    @computed_field  # type: ignore[prop-decorator]
+    @cached_property
+    def device_name(self) -> str:
+        return self.device.to_device().name
+
+
+class TrialModel(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    id: Annotated[Identifier, Field(min_length=1)]
+    workload: dict[str, Any]
+    device: Name
+    threads: Threads
+    config: Knobs
+    status: Status
+    phase: Phase = Phase.SEARCH
+    samples: Annotated[tuple[Seconds, ...], Field(max_length=1000)] = ()
+    latency: float | None = Field(None, description="The median sample. Ignored in a request.")
+    cold_cache: bool = False
+    report: dict[str, Annotated[float, Field(ge=-1e15, le=1e15)]] = {}
+    message: Text = ""
+    job: Identifier = ""
+    worker: Text = ""
+    template_version: Count
+    compiler_version: Text = ""
+    driver_version: Text = ""
+    created: AwareDatetime
+
+    @model_validator(mode="after")
+    def _check_outcome(self) -> Self:
+        template = self.config.get("template")
+        if not isinstance(template, str) or not template.isprintable() or len(template) > 200:
+            raise ValueError("the config must name its template")
+        if self.status is Status.OK and not self.samples:
+            raise ValueError("a verified trial needs samples")
+        if not 2000 <= self.created.year <= 3000:
+            raise ValueError("created is not a plausible time")
+        return self
+
+    def to_trial(self) -> Trial:
+        return Trial(**self.model_dump(exclude={"latency", "config"}), config=Config(self.config))
+
+
+class RecordModel(BaseModel):
+    workload: dict[str, Any]
+    device: str
+    threads: int
+    config: Knobs
+    latency: float
+    default_latency: float | None
+    trial: str
+    template_version: int
+    settled: bool
+
+    def to_record(self) -> Record:
+        return Record(**self.model_dump(exclude={"config"}), config=Config(self.config))
+
+
+class TrialsRequest(Request):
+    device: DeviceModel | None = Field(None, description="Needed if the log does not know it.")
+    trials: Annotated[list[TrialModel], Field(max_length=MAX_WORKLOADS)]
+    default: Identifier | None = Field(
+        None, description="If the trials are one final round: the id of the default config's."
+    )
+
+
+class TargetedRequest(Request):
+    workloads: Workloads
+    target: Name = Field(
+        "cpu", description="A device's name; or cpu or cuda, if there is only one."
+    )
+    threads: Threads | None = None
+
+
+class LookupRequest(TargetedRequest):
+    device: DeviceModel | None = Field(None, description="The target, if the log may not know it.")
+
+
+class JobRequest(TargetedRequest):
+    trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] | None = None
+    time_limit: Annotated[float, Field(gt=0, le=MAX_SECONDS)] | None = None
+    priority: Annotated[int, Field(ge=-1000, le=1000, description="Higher runs first.")] = 0
+    strategy: Name = "xgboost"
+    seed: Count = 0
+    cold_cache: bool = False
+
+
+class ScheduleModel(BaseModel):
+    workload: dict[str, Any]
+    device: str
+    threads: int
+    config: Knobs
+    latency: float | None
+    source: str
+    reason: str
+    trial: str | None
+    record: RecordModel | None = Field(description="As stored, for clients with other templates.")
+
+
+class Schedules(BaseModel):
+    schedules: list[ScheduleModel]
+
+
+class ResultModel(BaseModel):
+    workload: dict[str, Any]
+    state: str
+    config: Knobs | None
+    latency: float | None
+    default_latency: float | None
+    speedup: float | None
+    trials: int
+    failures: dict[str, int]
+    seconds: float
+    curve: list[tuple[int, float]] = Field(description="Each new best: trials so far, and latency.")
+
+
+class ProgressModel(BaseModel):
+    trials: int
+    total: int | None
+    seconds: float
+    failures: dict[str, int]
+
+
+class JobModel(BaseModel):
+    id: str
+    state: JobState
+    message: str
+    device: str
+    threads: int
+    trials: int | None
+    time_limit: float | None
+    priority: int
+    created: datetime
+    progress: ProgressModel
+    results: list[ResultModel]
+
+
+class MissModel(BaseModel):
+    workload: dict[str, Any]
+    device: str
+    threads: int
+    asked: int
+    last_asked: datetime
+
+
+class Paged(BaseModel):
+    next: int | None = Field(None, description="The `cursor` of the next page, if there is one.")
+
+
+class Jobs(Paged):
+    jobs: list[JobModel]
+
+
+class Trials(Paged):
+    trials: list[TrialModel]
+
+
+class Records(Paged):
+    schedules: list[RecordModel]
+
+
+class Misses(BaseModel):
+    misses: list[MissModel]
+
+
+class Devices(BaseModel):
+    devices: list[NamedDevice]
+
+
+class Workers(BaseModel):
+    workers: list[WorkerModel]
+
+
+class Problem(BaseModel):
+    detail: str
+    field: str | None = None
+
+
+class Accepted(BaseModel):
+    accepted: int

@@ -1,0 +1,30 @@
+"""Opens whatever `db=` names: a SQL log, or the service's."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from tuner.core.store import Store
+from tuner.db.database import default_address, is_service
+
+LogLike = str | os.PathLike[str] | Store | None
+
+
+@contextmanager
+def open_log(db: LogLike) -> Iterator[Store]:
+    """A log that the caller has opened stays open."""
+    if isinstance(db, Store):
+        yield db
+        return
+    address = default_address() if db is None else db
+    log: Store
+    if is_service(address):
+        from tuner.client.remote_log import RemoteLog  # httpx is slow to import
+
+        log = RemoteLog(str(address))
+    else:
+        from tuner.db.log import Log
+
+        log = Log(address)
+    with closing(log):
+        yield log

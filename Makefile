@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench cuda test-gpu clean
+.PHONY: demo test lint bench cuda test-gpu cluster clean
 
 demo: $(VENV)/.base
 	rm -f build/demo.db
@@ -33,6 +33,13 @@ test-gpu: $(VENV)/.dev cuda
 	$(BIN)/pytest tests/cuda --gpu
 	$(BIN)/python -m benchmarks.gpu benchmarks/workloads/*.json $(ARGS)
 
+cluster: $(VENV)/.server
+	$(BIN)/python -m scripts.cluster $(ARGS)
+
+.env:
+	umask 077; for name in TUNER_TOKEN TUNER_READ_TOKEN POSTGRES_PASSWORD RABBITMQ_PASSWORD; do \
+		echo $$name=$$($(PYTHON) -c 'import secrets; print(secrets.token_hex(24))'); done > $@
+
 clean:
 	rm -rf $(VENV) build
 
@@ -44,6 +51,10 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
+$(VENV)/.server: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[server]'
+	@touch $@
+
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev]'
-	@touch $@ $(VENV)/.base
+	@touch $@ $(VENV)/.base $(VENV)/.server

@@ -1,10 +1,14 @@
 import dataclasses
 import importlib.util
 
+import platformdirs
 import pytest
 from hypothesis import HealthCheck, settings
 
 import tuner
+from scripts.cluster.postgres import Postgres, find_postgres
+from scripts.cluster.rabbitmq import RabbitMq, find_rabbitmq
+from scripts.cluster.service import scratch_folder
 from tests.cuda.emulation.build import build_driver_double
 from tests.support import require, skip_unless_in_ci
 from tuner.core.device import INSTRUCTION_SETS
@@ -27,10 +31,13 @@ INSTRUCTION_SETS["narrow"] = dataclasses.replace(_HOST, lanes=4, registers=16, h
 
 @pytest.fixture(autouse=True)
 def db(tmp_path, monkeypatch):
-    """Each test has its own default log and locks."""
+    """Each test has its own default log, locks and cache."""
     path = tmp_path / "tuning.db"
     monkeypatch.setenv("TUNER_DB", str(path))
     monkeypatch.setenv("TUNER_LOCK_DIR", str(tmp_path / "locks"))
+    monkeypatch.setattr(platformdirs, "user_cache_path", lambda name: tmp_path / "cache")
+    for name in ("TUNER_TOKEN", "TUNER_READ_TOKEN", "TUNER_BROKER", "TUNER_SERVER"):
+        monkeypatch.delenv(name, raising=False)
     return path
 
 
@@ -61,3 +68,27 @@ def double(tmp_path_factory):
 def driver(request, on_gpu):
     """The environment for a process that has a driver: the real one with `--gpu`."""
     return {} if on_gpu else request.getfixturevalue("double")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    if not find_postgres():
+        skip_unless_in_ci("needs PostgreSQL")
+    with scratch_folder() as folder, Postgres(folder) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def rabbitmq():
+    if not find_rabbitmq():
+        skip_unless_in_ci("needs RabbitMQ")
+    with scratch_folder() as folder, RabbitMq(folder) as broker:
+        yield broker
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database(request, db):
+    """The address of an empty log, in each kind of database."""
+    return (
+        str(db) if request.param == "sqlite" else request.getfixturevalue("postgres").new_database()
+    )

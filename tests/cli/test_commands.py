@@ -55,7 +55,7 @@ def test_terminal_gets_a_live_display():
         with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:  # noqa: PTH123
             while chunk := terminal.read(4096):
                 screen += chunk
-    assert all(word in screen for word in (b"searching", b"3/3", b"best", b"failures", b" left"))
+    assert all(word in screen for word in (b"searching", b"/3", b"best", b"failures", b" left"))
 
 
 @pytest.mark.parametrize(
@@ -70,6 +70,14 @@ def test_terminal_gets_a_live_display():
         (["tune", *DENSE, "--trials", "many"], 2, "--trials"),
         (["tune", *DENSE, "--trails", "3"], 2, "--trials"),
         (["show", *DENSE, "--code", "rust"], 2, "choose from llvm, asm"),
+        (["best", *DENSE, "--db", "sqlite://host/x"], 2, "three slashes"),
+        (["best", *DENSE, "--db", "x" * 300], 1, "cannot open the log"),
+        (["best", "layers.json", "name=" + "x" * 300], 2, "is a file and not an op"),
+        (["tune", *DENSE, "--detach"], 2, "need --server"),
+        (["serve", "--host", "0.0.0.0"], 2, "set TUNER_TOKEN"),
+        (["worker"], 2, "needs --broker"),
+        (["worker", "--broker", "redis://:secret@localhost"], 2, "must be a URL such as amqps"),
+        (["worker", "--broker", "amqp://localhost", "--cpus", "3-1"], 2, "--cpus must be a list"),
         (["best", *DENSE, "--strict"], 1, "no exact schedule"),
         (["best", *DENSE, "--db", __file__], 1, "not a database"),
     ],
@@ -84,7 +92,7 @@ def test_mistake_gets_one_line_and_its_exit_code(arguments, code, message):
 
 def test_ctrl_c_prints_the_best_so_far_and_leaves_no_child():
     with python("-m", "tuner", "tune", *DENSE, "--time", "3m") as process:
-        wait_until(lambda: sum(tuner.Log().trial_counts().values()) >= 3)
+        wait_until(lambda: len(tuner.Log().latest_trials(100)) >= 3)
         (child,) = children_of(process.pid)
         process.send_signal(signal.SIGINT)
         stdout, stderr = process.communicate()

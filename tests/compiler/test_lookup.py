@@ -16,11 +16,11 @@ def store(target, knobs=None, **fields):
     return trial
 
 
-def test_untuned_workload_gets_the_default(target, db):
+def test_untuned_workload_gets_the_default(target):
     schedule = tuner.best(WORKLOAD, target)
     assert (schedule.source, schedule.latency) == ("default", None)
     assert schedule.config == Catalog(WORKLOAD, target).default
-    assert schedule.reason == f"{db} has no schedule for any dense"
+    assert schedule.reason == "the log has no schedule for any dense"
 
 
 def test_hit_names_the_trial_that_won(target):

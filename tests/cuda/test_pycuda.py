@@ -35,7 +35,8 @@ def test_tune_then_best_and_build_and_a_machine_with_no_gpu_reads_the_log(driver
         "inputs = random_inputs(workload)\n"
         "assert_right(workload, inputs, tuner.build(workload, 'cuda', strict=True)(**inputs))"
     )
-    output_of(run_python("-c", script, env=driver))
+    built = run_python("-c", script, env=driver)
+    assert (built.returncode, built.stderr) == (0, "")
 
     for trial in tuner.Log().latest_trials(100):
         assert trial.report["registers"] > 0 < trial.report["occupancy"]
@@ -101,6 +102,7 @@ def test_tuner_waits_for_its_own_gpu_only(double):
         ),
         ([], {"DOUBLE_SM": "70"}, "an sm_70 GPU is too old for NVRTC 13"),
         ([], {"DOUBLE_DRIVER": "11080", "TUNER_NVRTC": ""}, "upgrade it to 12 or later"),
+        ([], {"DOUBLE_FAIL": "cuLaunchKernel:2"}, "cuda:0 has not enough memory"),
         ([], {"DOUBLE_MEMORY": "1000"}, "use a smaller workload"),
         ([], {"DOUBLE_FAIL": "cuMemAlloc_v2:2"}, "cuda:0 has not enough memory; free some"),
     ],
@@ -110,7 +112,7 @@ def test_trouble_gets_one_line_that_says_what_to_do(double, arguments, settings,
     (line,) = result.stderr.splitlines()
     assert message in line
     assert result.returncode
-    assert tuner.Log().trial_counts() == {}
+    assert tuner.Log().latest_trials(1) == []
 
 
 def test_missing_pycuda_names_the_command(double):

@@ -5,22 +5,33 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import create_engine
+from sqlalchemy import NullPool, create_engine
 
 import tuner
 from tests.support import make_trial, python
 from tuner.core.schedule import key_for
-from tuner.db.models import REVISION, metadata
-from tuner.db.schema import MIGRATIONS
+from tuner.core.trial import Status
+from tuner.db import runner_lease
+from tuner.db.models import REVISION, devices, metadata
+from tuner.db.schema import MIGRATIONS, upgrade
 
 WORKLOAD = tuner.Workload("dense", m=8, n=64, k=32)
 
 
 @pytest.fixture
-def log(db, target):
-    with tuner.Log(db) as log:
+def log(database, target):
+    with tuner.Log(database) as log:
         log.add_device(target.device)
         yield log
+
+
+def best(log, target):
+    return log.find([WORKLOAD], target)[0].record
+
+
+def engine(database):
+    url = database.replace("postgresql:", "postgresql+psycopg:")
+    return create_engine(url if "://" in url else f"sqlite:///{url}", poolclass=NullPool)
 
 
 @pytest.fixture
@@ -36,16 +47,16 @@ def test_trial_comes_back_whole_and_storing_it_twice_is_harmless(log, target, ke
     assert log.devices() == [target.device]
 
 
-def test_best_follows_trials_as_they_arrive(log, target, key):
+def test_best_follows_trials_as_they_arrive(log, target):
     log.add_trial(make_trial(WORKLOAD, target, None))
-    assert log.record(key) is None
+    assert best(log, target) is None
     trials = [make_trial(WORKLOAD, target, seconds) for seconds in (3.0, 1.0, None, 2.0)]
     for trial in trials:
         log.add_trial(trial)
-    assert (log.record(key).trial, log.record(key).settled) == (trials[1].id, False)
+    assert (best(log, target).trial, best(log, target).settled) == (trials[1].id, False)
 
 
-def test_latest_final_round_wins_over_the_lowest_time_ever(log, target, key):
+def test_latest_final_round_wins_over_the_lowest_time_ever(log, target):
     lucky = make_trial(WORKLOAD, target, 1.0, {"rows": 1})
     log.add_trial(lucky)
     finals = [
@@ -54,29 +65,60 @@ def test_latest_final_round_wins_over_the_lowest_time_ever(log, target, key):
     ]
     log.settle(finals, default=finals[0])
     log.add_trial(lucky)  # delivered again
-    record = log.record(key)
+    record = best(log, target)
     assert (record.config.rows, record.latency, record.default_latency) == (2, 4.0, 6.0)
     assert record.settled
 
 
-def test_final_round_in_which_all_fail_leaves_no_best(log, target, key):
+def test_final_round_in_which_the_best_crashes_leaves_none(log, target):
     log.add_trial(make_trial(WORKLOAD, target, 1.0))
     failed = make_trial(WORKLOAD, target, None)
     log.settle([failed], default=failed)
-    assert log.record(key) is None
+    assert best(log, target) is None
 
 
-def test_newer_template_replaces_the_best_even_if_slower(log, target, key):
+def test_best_outlives_a_final_round_that_only_timed_out(log, target):
+    log.add_trial(make_trial(WORKLOAD, target, 1.0))
+    failed = make_trial(WORKLOAD, target, None, status=Status.TIMEOUT)
+    log.settle([failed], default=failed)
+    assert best(log, target).latency == 1.0
+
+
+def test_log_of_the_first_schema_is_migrated_with_its_rows(database, target):
+    with engine(database).begin() as connection:
+        upgrade(connection, "0001")
+        connection.execute(devices.insert(), {"name": "old", "record": target.device.to_dict()})
+    with tuner.Log(database) as log:
+        assert (log.devices(), log.jobs.queue()) == ([target.device], [])
+
+
+def test_one_runner_at_a_time_holds_the_lease(log, monkeypatch):
+    assert log.lease.renew("first", [{"name": "worker"}])
+    assert not log.lease.renew("second", [])
+    assert log.lease.workers() == [{"name": "worker"}]
+    monkeypatch.setattr(runner_lease, "_SECONDS", -1)
+    assert log.lease.renew("first", [])
+    assert log.lease.renew("second", [])
+
+
+def test_password_is_in_no_message(postgres):
+    address = postgres.new_database().replace("tuner:", "tuner:wrong-secret")
+    with pytest.raises(tuner.LogError, match="password authentication failed") as refusal:
+        tuner.Log(address).records()
+    assert "wrong-secret" not in str(refusal.value)
+
+
+def test_newer_template_replaces_the_best_even_if_slower(log, target):
     log.add_trial(make_trial(WORKLOAD, target, 1.0, template_version=1))
     log.add_trial(make_trial(WORKLOAD, target, 2.0, template_version=2))
     log.add_trial(make_trial(WORKLOAD, target, 0.5, template_version=1))
-    assert log.record(key).latency == 2.0
+    assert best(log, target).latency == 2.0
 
 
 @pytest.mark.usefixtures("log")
-def test_migrations_build_exactly_the_models(db):
+def test_migrations_build_exactly_the_models(database):
     assert ScriptDirectory(str(MIGRATIONS)).get_current_head() == REVISION
-    with create_engine(f"sqlite:///{db}").connect() as connection:
+    with engine(database).connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 
 
@@ -117,13 +159,13 @@ def test_foreign_file_is_refused_and_left_unchanged(db, target, make, message):
     assert db.read_bytes() == before
 
 
-def test_processes_may_create_and_write_one_log_at_once(db):
+def test_processes_may_create_and_write_one_log_at_once(database):
     script = (
         "import tuner; from tests.support import make_trial, cpu_with\n"
         "log, target = tuner.Log(), cpu_with('sse2'); log.add_device(target.device)\n"
         "workload = tuner.Workload('dense', m=1, n=1, k=1)\n"
         "for _ in range(10): log.add_trial(make_trial(workload, target, 1.0))"
     )
-    writers = [python("-c", script) for _ in range(4)]
+    writers = [python("-c", script, env={"TUNER_DB": database}) for _ in range(4)]
     assert [writer.communicate()[1] for writer in writers] == [""] * 4
-    assert sum(tuner.Log(db).trial_counts().values()) == 40
+    assert len(tuner.Log(database).latest_trials(100)) == 40

@@ -37,7 +37,8 @@ def candidates(target, *behaviours):
 )
 def test_fault_is_named_and_the_next_candidate_is_measured(target, behaviour, status, message):
     with LocalMeasurer(timeout=3) as measurer:
-        faulty, fine = measurer.measure(*candidates(target, behaviour, "fine"))
+        measurer.submit(*candidates(target, behaviour, "fine"))
+        faulty, fine = measurer.collect(), measurer.collect()
     assert faulty.status == status
     assert message in faulty.message
     assert (faulty.latency is None) == (status != "ok")
@@ -48,14 +49,15 @@ def test_fault_is_named_and_the_next_candidate_is_measured(target, behaviour, st
 def test_config_outside_the_space_is_invalid(target):
     catalog, _ = candidates(target, "fine")
     with LocalMeasurer() as measurer:
-        (trial,) = measurer.measure(catalog, [tuner.Config(template="faulty", behaviour="other")])
+        trial = measurer.measure(catalog, tuner.Config(template="faulty", behaviour="other"))
     assert trial.status == "invalid"
     assert "behaviour must be one of" in trial.message
 
 
 def test_clear_loser_is_cut_short(target):
     with LocalMeasurer() as measurer:
-        (trial,) = measurer.measure(*candidates(target, "slow"), cutoff=1e-9)
+        measurer.submit(*candidates(target, "slow"))
+        trial = measurer.collect(cutoff=1e-9)
     assert (trial.status, trial.phase, len(trial.samples)) == ("ok", "cut_short", 1)
 
 
@@ -72,7 +74,7 @@ def test_child_is_replaced_after_so_many_uses_and_gone_at_the_end(target, monkey
     catalog, configs = candidates(target, "fine")
     before = set(children_of(os.getpid()))
     with LocalMeasurer() as measurer:
-        trials = measurer.measure(catalog, configs * 3)
+        trials = (measurer.measure(catalog, config) for config in configs * 3)
         first, second, third = (set(children_of(os.getpid())) - before for _ in trials)
     assert first == second != third
     assert set(children_of(os.getpid())) == before
@@ -97,7 +99,8 @@ def test_measurement_waits_for_its_cores_without_timing_out(target):
 
     def measure():
         with LocalMeasurer(timeout=1.5) as measurer:
-            trials.extend(measurer.measure(*candidates(target, "fine")))
+            measurer.submit(*candidates(target, "fine"))
+            trials.append(measurer.collect())
 
     waiting = threading.Thread(target=measure)
     with exclusive_cores(len(allowed_cores()), lock_folder()):

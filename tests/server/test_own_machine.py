@@ -1,0 +1,96 @@
+"""`tuner serve` with no options: SQLite, and this machine measures."""
+
+import json
+import os
+import signal
+
+import pytest
+
+import tuner
+from tests.server.api import DENSE, Api, assert_counted_once
+from tests.support import (
+    assert_right,
+    children_of,
+    is_running,
+    random_inputs,
+    run_tuner,
+    wait_until,
+)
+
+WORDS = ["dense", "m=8", "n=64", "k=48", "--threads", "1"]
+
+
+@pytest.fixture
+def api(server, running):
+    return running(Api(server.url))
+
+
+def test_job_streams_its_progress_and_its_schedule_builds(api, server):
+    job = api.submit(DENSE, DENSE | {"m": 0}, trials=15)
+    with api.stream("GET", f"/v1/jobs/{job}/events") as stream:
+        events = [json.loads(line[5:]) for line in stream.iter_lines() if line.startswith("data:")]
+    counts = [event["progress"]["trials"] for event in events]
+    assert (counts == sorted(counts), counts[0] < 15, counts[-1], events[-1]["state"]) == (
+        True,
+        True,
+        15,
+        "done",
+    )
+
+    kernel = tuner.build(DENSE, tuner.Target(threads=1), db=server.url, strict=True)
+    inputs = random_inputs(kernel.workload)
+    assert_right(kernel.workload, inputs, kernel(**inputs))
+    assert kernel.schedule.config == events[-1]["results"][0]["config"]
+
+
+def test_urgent_job_goes_first_and_equals_share(api):
+    patient = api.submit(trials=5000)
+    api.job_past(patient, 1)
+    urgent = [api.submit(DENSE | {"m": m}, trials=5000, priority=1) for m in (3, 4)]
+    assert "waiting for other jobs" in api.job_in(patient, "queued")["message"]
+    for job in urgent:
+        api.job_past(job, 3)
+    stopped_at = len(api.trials(patient))
+    for job in urgent:
+        api.job_past(job, 6)
+    assert len(api.trials(patient)) == stopped_at
+
+    for job in urgent:
+        assert api.post(f"/v1/jobs/{job}/cancel").json()["state"] == "cancelled"
+    api.job_past(patient, stopped_at + 3)
+    kept = len(api.trials(urgent[0]))
+    api.job_past(patient, stopped_at + 8)
+    assert len(api.trials(urgent[0])) == kept >= 6
+
+
+def test_job_continues_from_its_trials_after_the_server_is_killed(api, server):
+    job = api.submit(DENSE | {"m": 2}, DENSE, trials=20)
+    api.job_past(job, 23)
+    before, (runner,) = api.trials(job), children_of(server.process.pid)
+    os.kill(server.process.pid, signal.SIGKILL)
+    wait_until(lambda: not is_running(runner), seconds=10)
+    server.start()
+    api.job_in(job, "done")
+    assert api.trials(job)[: len(before)] == before
+    assert_counted_once(api, job, 40)
+
+
+def test_commands_submit_follow_list_and_cancel(server):
+    def output(*arguments):
+        result = run_tuner(*arguments, "--server", server.url)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    assert output("tune", *WORDS, "--trials", 3).split()[:3] == ["workload", "default", "tuned"]
+    job = output("tune", *WORDS, "--time", "1h", "--detach").strip()
+    assert json.loads(output("jobs", "cancel", job, "--json"))["state"] == "cancelled"
+    assert [job["state"] for job in json.loads(output("jobs", "--json"))] == ["cancelled", "done"]
+    watched = run_tuner("jobs", "--server", server.url, "watch", job)
+    assert (watched.returncode, watched.stderr) == (1, f"error: job {job} cancelled\n")
+    assert "dense m=8" in run_tuner("log", "list", "--db", server.url).stdout
+
+
+def test_port_in_use_gets_one_line(server):
+    result = run_tuner("serve", "--port", server.url.rpartition(":")[2])
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "Address already in use" in result.stderr

@@ -31,9 +31,9 @@ def is_service(address: object) -> bool:
     return isinstance(address, str) and address.lower().startswith(("http://", "https://"))
 
 
-def insert(connection: Connection, table: Table) -> Any:
+def insert(dialect: str, table: Table) -> Any:
     """An insert that can be told what to do on a conflict."""
-    return import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(table)
+    return import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
 
 
 def aware(moment: datetime) -> datetime:

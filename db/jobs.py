@@ -1,12 +1,15 @@
 """The service's jobs, kept in the log so that they outlive it."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import func, select, update
+from sqlalchemy import Connection, func, select, update
 
 from tuner.core.job import Job, JobState
-from tuner.core.trial import Phase
+from tuner.core.schedule import key_of
+from tuner.core.trial import Phase, Trial
 from tuner.db.database import Database, aware, insert
 from tuner.db.models import jobs, trials
 
@@ -21,7 +24,7 @@ class JobTable:
         """The job as stored: an earlier one, if that has the same key."""
         row = dataclasses.asdict(job) | {"idempotency_key": idempotency_key}
         with self._database.writing() as connection:
-            connection.execute(insert(connection, jobs).on_conflict_do_nothing(), row)
+            connection.execute(insert(connection.dialect.name, jobs).on_conflict_do_nothing(), row)
         return (self.by_key(idempotency_key) if idempotency_key else None) or job
 
     def get(self, job: str) -> Job | None:
@@ -57,17 +60,30 @@ class JobTable:
         with self._database.writing() as connection:
             connection.execute(update(jobs).where(jobs.c.id == job).values(results=results))
 
-    def has_room(self, job: str, key: str) -> bool:
-        """Whether a job has not ended, and has budget for one more trial under a key."""
-        own = (trials.c.key == key, trials.c.job == job, trials.c.phase != Phase.FINAL.value)
-        spent = select(func.count()).where(*own).scalar_subquery()
-        has_budget = jobs.c.trials.is_(None) | (jobs.c.trials > spent)
-        return bool(
-            self._database.read(select(jobs.c.id).where(jobs.c.id == job, _UNFINISHED, has_budget))
-        )
-
     def _select(self, condition: Any) -> list[Job]:
         return [_job(row) for row in self._database.read(select(jobs).where(condition))]
+
+
+def affordable(connection: Connection, batch: Sequence[Trial]) -> list[Trial]:
+    """The new trials whose jobs have not ended, as far as their budgets reach."""
+    ids = select(trials.c.id).where(trials.c.id.in_([trial.id for trial in batch]))
+    seen, room, chosen = set(connection.scalars(ids)), dict[tuple[str, str], float](), []
+    for trial in batch:
+        share = trial.job, key_of(trial)
+        if share not in room:
+            room[share] = _room(connection, *share)
+        if trial.id not in seen and room[share] > 0:
+            room[share] -= 1
+            seen.add(trial.id)
+            chosen.append(trial)
+    return chosen
+
+
+def _room(connection: Connection, job: str, key: str) -> float:
+    own = (trials.c.key == key, trials.c.job == job, trials.c.phase != Phase.FINAL.value)
+    left = jobs.c.trials - select(func.count()).where(*own).scalar_subquery()
+    row = connection.execute(select(left).where(jobs.c.id == job, _UNFINISHED)).first()
+    return 0 if row is None else math.inf if row[0] is None else row[0]
 
 
 def _job(row: Any) -> Job:

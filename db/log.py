@@ -3,19 +3,20 @@
 import dataclasses
 from collections.abc import Sequence
 from datetime import UTC
+from functools import cache
 from typing import Any, Self
 
 from sqlalchemy import Connection, case, delete, func, select
 
 from tuner.core.device import Device
-from tuner.core.schedule import Record, key_for, schedule_key
+from tuner.core.schedule import Record, key_for, key_of
 from tuner.core.space import Config
 from tuner.core.store import Answer
 from tuner.core.target import ResolvedTarget
 from tuner.core.trial import Phase, Status, Trial
 from tuner.core.workload import Workload
 from tuner.db.database import Address, Database, aware, insert
-from tuner.db.jobs import JobTable
+from tuner.db.jobs import JobTable, affordable
 from tuner.db.misses import MissTable
 from tuner.db.models import devices, schedules, trials
 from tuner.db.nearest import Neighbours
@@ -56,27 +57,37 @@ class Log:
     def add_device(self, device: Device) -> None:
         with self._database.writing() as connection:
             row = {"name": device.name, "record": device.to_dict()}
-            connection.execute(insert(connection, devices).values(row).on_conflict_do_nothing())
+            connection.execute(
+                insert(connection.dialect.name, devices).values(row).on_conflict_do_nothing()
+            )
 
     def devices(self) -> list[Device]:
         rows = self._database.read(select(devices).order_by(devices.c.name))
         return [Device.from_dict(row.record) for row in rows]
 
     def add_trial(self, trial: Trial) -> None:
+        self.add_trials([trial])
+
+    def add_trials(self, batch: Sequence[Trial], within_budgets: bool = False) -> list[Trial]:
+        """Commit trials together, and return those that were new.
+
+        With `within_budgets`, leave out any that its job has ended without, or has no room for.
+        """
         with self._database.writing() as connection:
-            if _store(connection, trial) and trial.latency is not None:
-                # Between two versions of one template the newer wins, whatever their times.
-                is_other_version = (schedules.c.template == trial.config["template"]) & (
-                    schedules.c.template_version != trial.template_version
-                )
-                is_newer = schedules.c.template_version < trial.template_version
-                is_faster = schedules.c.latency > trial.latency
-                _crown(connection, trial, when=case((is_other_version, is_newer), else_=is_faster))
+            new = _store(connection, affordable(connection, batch) if within_budgets else batch)
+            verified = [trial for trial in new if trial.latency is not None]
+            # Slowest first, so that each key's and template's best is the one left.
+            leaders = {
+                (key_of(trial), trial.config["template"], trial.template_version): trial
+                for trial in sorted(verified, key=lambda trial: -(trial.latency or 0.0))
+            }
+            for _, trial in sorted(leaders.items()):  # one order for all writers: no deadlock
+                _crown(connection, trial)
+        return new
 
     def settle(self, finals: Sequence[Trial], default: Trial) -> None:
         with self._database.writing() as connection:
-            is_new = [_store(connection, trial) for trial in finals]
-            if not any(is_new):
+            if not _store(connection, finals):
                 return
             verified = [trial for trial in finals if trial.latency is not None]
             if verified:
@@ -84,7 +95,7 @@ class Log:
                 _crown(connection, winner, settled=True, default_latency=default.latency)
                 return
             # With no winner, the best stands unless it has just shown itself to be unsafe.
-            own = schedules.c.key == _key(default)
+            own = schedules.c.key == key_of(default)
             unsafe = [t.config for t in finals if t.status in (Status.WRONG_RESULT, Status.CRASH)]
             if connection.scalar(select(schedules.c.config).where(own)) in unsafe:
                 connection.execute(delete(schedules).where(own))
@@ -153,37 +164,60 @@ class Log:
         return self._neighbours[op]
 
 
-def _key(trial: Trial) -> str:
-    return schedule_key(trial.workload, trial.device, trial.threads)
+@cache
+def _insert_trial(dialect: str) -> Any:
+    return insert(dialect, trials).on_conflict_do_nothing().returning(trials.c.id)
 
 
-def _store(connection: Connection, trial: Trial) -> bool:
-    """Whether the trial was new."""
-    row = trial.to_dict() | {"key": _key(trial), "created": trial.created.astimezone(UTC)}
-    statement = insert(connection, trials).on_conflict_do_nothing().returning(trials.c.number)
-    return connection.execute(statement, row).first() is not None
+@cache
+def _upsert_best(dialect: str, only_if_better: bool) -> Any:
+    statement = insert(dialect, schedules)
+    old, new = schedules.c, statement.excluded
+    # Between two versions of one template the newer wins, whatever their times.
+    is_other_version = (old.template == new.template) & (
+        old.template_version != new.template_version
+    )
+    is_better = case(
+        (is_other_version, old.template_version < new.template_version),
+        else_=old.latency > new.latency,
+    )
+    return statement.on_conflict_do_update(
+        index_elements=["key"], set_=new, where=is_better if only_if_better else None
+    )
 
 
-def _crown(connection: Connection, trial: Trial, when: Any = None, **columns: Any) -> None:
-    """Make a trial its key's best: in place of the present one only `when` that holds of it."""
+def _store(connection: Connection, batch: Sequence[Trial]) -> list[Trial]:
+    """Returns those that were new."""
+    distinct = {trial.id: trial for trial in batch}.values()
+    rows = [
+        t.to_dict() | {"key": key_of(t), "created": t.created.astimezone(UTC)} for t in distinct
+    ]
+    new = set(connection.scalars(_insert_trial(connection.dialect.name), rows) if rows else ())
+    return [trial for trial in distinct if trial.id in new]
+
+
+def _crown(
+    connection: Connection,
+    trial: Trial,
+    settled: bool = False,
+    default_latency: float | None = None,
+) -> None:
+    """Make a trial its key's best: outright if a final round has `settled` it, else if better."""
     row = {
-        "key": _key(trial),
+        "key": key_of(trial),
         "op": trial.workload["op"],
         "workload": trial.workload,
         "device": trial.device,
         "threads": trial.threads,
         "config": trial.config,
         "latency": trial.latency,
-        "default_latency": None,
+        "default_latency": default_latency,
         "trial": trial.id,
         "template": trial.config["template"],
         "template_version": trial.template_version,
-        "settled": False,
-    } | columns
-    statement = insert(connection, schedules).values(row)
-    connection.execute(
-        statement.on_conflict_do_update(index_elements=["key"], set_=row, where=when)
-    )
+        "settled": settled,
+    }
+    connection.execute(_upsert_best(connection.dialect.name, not settled), row)
 
 
 def _columns(row: Any, kind: Any) -> dict[str, Any]:

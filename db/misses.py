@@ -25,7 +25,7 @@ class MissTable:
         with self._database.writing() as connection:
             for key in sorted(keyed):  # one order for all writers, so that none deadlocks
                 row = {"key": key, "workload": keyed[key].to_dict(), "asked": 1, "last_asked": now}
-                statement = insert(connection, misses).values(
+                statement = insert(connection.dialect.name, misses).values(
                     row | {"device": target.device.name, "threads": target.threads}
                 )
                 again = {"asked": misses.c.asked + 1, "last_asked": now}

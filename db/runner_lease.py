@@ -21,7 +21,7 @@ class RunnerLease:
         row = {"id": 1, "holder": holder, "expires": now + _SECONDS, "workers": workers}
         is_free = (runner.c.holder == holder) | (runner.c.expires < now)
         with self._database.writing() as connection:
-            statement = insert(connection, runner).values(row)
+            statement = insert(connection.dialect.name, runner).values(row)
             statement = statement.on_conflict_do_update(
                 index_elements=["id"], set_=row, where=is_free
             )

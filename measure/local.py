@@ -29,6 +29,8 @@ _SLOWEST_FLOPS = 2e8  # a candidate or reference that is slower still has hung
 class LocalMeasurer:
     """`timeout` is the seconds that one candidate may take; by default it grows with the work."""
 
+    logs_trials = False
+
     def __init__(
         self, job: str = "", timeout: float | None = None, cold_cache: bool = False
     ) -> None:

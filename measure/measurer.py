@@ -13,6 +13,7 @@ class Measurer(Protocol):
 
     job: str
     cold_cache: bool
+    logs_trials: bool  # whether what `collect` gives is in the log already
 
     @property
     def room(self) -> int:

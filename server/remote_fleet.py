@@ -12,8 +12,7 @@ from pydantic import ValidationError
 
 from tuner.client.wire import WorkerModel
 from tuner.core.job import Job
-from tuner.core.schedule import schedule_key
-from tuner.core.trial import Phase
+from tuner.core.trial import Phase, Trial
 from tuner.db.log import Log
 from tuner.measure import rpc
 from tuner.measure.measurer import Measurer
@@ -24,7 +23,8 @@ from tuner.templates.catalog import Catalog
 
 _CENSUS_SECONDS = 1.0  # that replies are waited for
 _GONE_SECONDS = 5.0
-_PREFETCH = 64
+_BATCH = 32
+_LINGER_SECONDS = 0.005
 
 logger = logging.getLogger("tuner.runner")
 
@@ -81,44 +81,58 @@ class RemoteFleet(Fleet):
 
     def _take_results(self) -> None:
         """A result is acknowledged only once it is in the log; until then the broker keeps it."""
+        messages: list[Any] = []
         with self._app.connection_for_read(heartbeat=10) as connection:
             connection.ensure_connection(max_retries=0)
-            with connection.Consumer(rpc.RESULTS, on_message=self._take, prefetch_count=_PREFETCH):
+            with connection.Consumer(
+                rpc.RESULTS, on_message=messages.append, prefetch_count=_BATCH
+            ):
                 while True:
+                    # One transaction for all that have arrived, or a large fleet would outrun it.
                     with suppress(TimeoutError):
-                        connection.drain_events(timeout=1)
+                        while len(messages) < _BATCH:
+                            connection.drain_events(timeout=_LINGER_SECONDS if messages else 1)
+                    if messages:
+                        self._accept(list(filter(None, map(self._read, messages))))
+                        messages[-1].ack(multiple=True)
+                        messages.clear()
                     connection.heartbeat_check()
 
-    def _take(self, message: Any) -> None:
+    def _read(self, message: Any) -> tuple[Reply, list[Trial]] | None:
         try:
             # Read as JSON whatever it claims to be, so that no other decoder ever runs.
-            self._accept(Reply.model_validate(json.loads(message.body)))
-        except ValidationError as error:
-            first = error.errors()[0]
-            logger.warning(
-                "dropped a malformed result: %s: %s", field_name(first["loc"]), first["msg"]
+            reply = Reply.model_validate(json.loads(message.body))
+            measurer = self._measurers.get(reply.job)
+            return reply, check_reply(
+                reply, measurer.request if measurer else self._log.jobs.get(reply.job)
             )
+        except ValidationError as error:
+            cause = "{}: {msg}".format(field_name(error.errors()[0]["loc"]), **error.errors()[0])
         except (ValueError, RecursionError) as error:
-            logger.warning("dropped a malformed result: %s", error)
-        message.ack()
+            cause = str(error)
+        logger.warning("dropped a malformed result: %s", cause)
+        return None
 
-    def _accept(self, reply: Reply) -> None:
-        measurer = self._measurers.get(reply.job)
-        job = measurer.request if measurer else self._log.jobs.get(reply.job)
-        if job is None:
-            raise ValueError(f"{reply.worker} names no job of this log")
-        trials = check_reply(reply, job)
-        for trial in (trial for trial in trials if trial.phase != Phase.FINAL):
-            # Results of tasks from before a restart count too, but never past the budget.
-            if self._log.jobs.has_room(
-                job.id, schedule_key(trial.workload, job.device, job.threads)
-            ):
-                self._log.add_trial(trial)
-            elif not self._log.trial_page(1, id=trial.id):
-                return
-        # Looked up again: a run that began meanwhile may have read the log without this trial.
-        if measurer := self._measurers.get(reply.job):
-            measurer.deliver(reply, trials)
+    def _accept(self, replies: list[tuple[Reply, list[Trial]]]) -> None:
+        """Results of tasks from before a restart count too, but never past a job's budget."""
+        searched = [
+            trial for _, trials in replies for trial in trials if trial.phase != Phase.FINAL
+        ]
+        new = {trial.id for trial in self._log.add_trials(searched, within_budgets=True)}
+        for reply, trials in replies:
+            if measurer := self._measurers.get(reply.job):
+                # Of a trial that was measured twice, the log's copy is the one that counts.
+                stored = [
+                    trial
+                    if trial.id in new or trial.phase == Phase.FINAL
+                    else self._stored(trial.id)
+                    for trial in trials
+                ]
+                new -= {trial.id for trial in trials}
+                measurer.deliver(reply, list(filter(None, stored)))
+
+    def _stored(self, trial: str) -> Trial | None:
+        return next((found for _, found in self._log.trial_page(1, id=trial)), None)
 
 
 def _for_good(work: Callable[[], None]) -> NoReturn:

@@ -37,8 +37,10 @@ class Reply(BaseModel):
     error: wire.Text = ""
 
 
-def check_reply(reply: Reply, job: Job) -> list[Trial]:
+def check_reply(reply: Reply, job: Job | None) -> list[Trial]:
     """Its trials, or `ValueError` unless they are ones that the job could have asked for."""
+    if job is None:
+        raise ValueError(f"{reply.worker} names no job of this log")
     trials = [model.to_trial() for model in reply.trials]
     if not trials and not reply.error:
         raise ValueError(f"{reply.worker} sent neither trials nor an error")
@@ -54,6 +56,8 @@ def check_reply(reply: Reply, job: Job) -> list[Trial]:
 
 class RemoteMeasurer:
     """A `Measurer`. `share` gives the number of workers that are this job's to keep busy."""
+
+    logs_trials = True
 
     def __init__(
         self,

@@ -4,6 +4,7 @@ The search is Python that holds the GIL. Apart, it can never keep a look-up wait
 """
 
 import dataclasses
+import gc
 import json
 import logging
 import socket
@@ -47,6 +48,7 @@ def serve(settings: Settings) -> None:
             log.location,
             where,
         )
+        gc.freeze()  # or each full collection, mid look-up, walks all that has been imported
         server.run([listener])
 
 

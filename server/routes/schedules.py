@@ -16,7 +16,7 @@ from tuner.templates.catalog import Catalog
 router = APIRouter(prefix="/v1", tags=["schedules"])
 
 # A catalog keeps its space and its default, which cost more than the query.
-_catalog = lru_cache(maxsize=4096)(Catalog)
+_catalog = lru_cache(maxsize=1024)(Catalog)
 
 
 @router.post("/schedules/lookup", response_model=wire.Schedules)

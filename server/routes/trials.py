@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from tuner.client import wire
-from tuner.core.schedule import schedule_key
+from tuner.core.schedule import key_of
 from tuner.core.trial import Trial
 from tuner.server.context import Context, Cursor, PageSize, Shared, read_workload, split_page
 from tuner.server.problems import AsciiJson, RefusalError
@@ -23,7 +23,7 @@ def add_trials(request: wire.TrialsRequest, context: Shared) -> wire.Accepted:
         for number, model in enumerate(request.trials)
     ]
     default = next((trial for trial in trials if trial.id == request.default), None)
-    keys = {schedule_key(trial.workload, trial.device, trial.threads) for trial in trials}
+    keys = set(map(key_of, trials))
     if request.default is not None and (default is None or len(keys) > 1):
         raise RefusalError("default", "must be one of the trials, all of one workload and target")
 
@@ -32,8 +32,7 @@ def add_trials(request: wire.TrialsRequest, context: Shared) -> wire.Accepted:
     if default:
         context.log.settle(trials, default)
     else:
-        for trial in trials:
-            context.log.add_trial(trial)
+        context.log.add_trials(trials)
     return wire.Accepted(accepted=len(trials))
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from tuner.codegen.builder import Builder
@@ -51,10 +52,11 @@ def narrowest_covering(knob: Knob, extent: int) -> int:
     return int(min((lanes for lanes in knob.values if lanes >= extent), default=max(knob.values)))
 
 
-def block_sizes(extent: int, threads: int, least: int = 1) -> list[int]:
+@lru_cache(maxsize=4096)
+def block_sizes(extent: int, threads: int, least: int = 1) -> tuple[int, ...]:
     """Sizes that cut an axis into a power of two of blocks, or that many for each thread."""
     parts = {scale << shift for scale in (1, threads) for shift in range(extent.bit_length() + 1)}
-    return sorted({max(count(extent, part), min(least, extent)) for part in parts})
+    return tuple(sorted({max(count(extent, part), min(least, extent)) for part in parts}))
 
 
 def balance(extents_and_sizes: Sequence[tuple[int, int]], threads: int) -> float:

@@ -9,6 +9,7 @@ from sqlalchemy import NullPool, create_engine
 
 import tuner
 from tests.support import make_trial, python
+from tuner.core.job import Job
 from tuner.core.schedule import key_for
 from tuner.core.trial import Status
 from tuner.db import runner_lease
@@ -90,6 +91,16 @@ def test_log_of_the_first_schema_is_migrated_with_its_rows(database, target):
         connection.execute(devices.insert(), {"name": "old", "record": target.device.to_dict()})
     with tuner.Log(database) as log:
         assert (log.devices(), log.jobs.queue()) == ([target.device], [])
+
+
+def test_job_takes_each_trial_once_and_none_past_its_budget_or_its_end(log, target):
+    job = log.jobs.add(Job(workloads=[], device=target.device.name, threads=1, trials=3))
+    a, b, c, d = (make_trial(WORKLOAD, target, seconds, job=job.id) for seconds in (4, 2, 3, 1))
+    assert log.add_trials([a, a], within_budgets=True) == [a]
+    assert log.add_trials([a, b, c, d], within_budgets=True) == [b, c]
+    assert best(log, target).trial == b.id
+    log.jobs.update(job.id, trials=None, state="cancelled")
+    assert log.add_trials([d], within_budgets=True) == []
 
 
 def test_one_runner_at_a_time_holds_the_lease(log, monkeypatch):

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from tuner.core.space import Config
 from tuner.core.target import ResolvedTarget
+from tuner.core.trial import Trial
 from tuner.core.workload import Workload
 
 
@@ -19,6 +20,10 @@ def schedule_key(workload: Mapping[str, Any], device: str, threads: int) -> str:
 
 def key_for(workload: Workload, target: ResolvedTarget) -> str:
     return schedule_key(workload.identity(), target.device.name, target.threads)
+
+
+def key_of(trial: Trial) -> str:
+    return schedule_key(trial.workload, trial.device, trial.threads)
 
 
 @dataclass(frozen=True, kw_only=True)

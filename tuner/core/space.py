@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 from tuner.core.errors import ConfigError, suggest
@@ -39,12 +40,12 @@ class Space:
         if not isinstance(knobs, Mapping):
             raise ConfigError(f"a space maps each knob to its values, not {knobs!r}")
         self.knobs = {knob: _distinct(knob, values) for knob, values in knobs.items()}
-        self._positions = {
-            knob: {value: position for position, value in enumerate(values)}
-            for knob, values in self.knobs.items()
-        }
         self._valid = valid
         self._features = features
+
+    @cached_property
+    def _positions(self) -> dict[str, dict[Any, int]]:
+        return {knob: {v: i for i, v in enumerate(values)} for knob, values in self.knobs.items()}
 
     @property
     def size(self) -> int:

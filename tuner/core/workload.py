@@ -48,7 +48,11 @@ class Workload:
     def identity(self) -> dict[str, Any]:
         """What makes this workload itself: no label, and no field at its default."""
         sizes = {"sizes": list(self.sizes)} if self.sizes else {}
-        return {"op": self.op, **self.fields.identity(), **sizes}
+        return {"op": self.op, **self._changed_fields, **sizes}
+
+    @cached_property
+    def _changed_fields(self) -> dict[str, Any]:
+        return self.fields.identity()
 
     @cached_property
     def key(self) -> str:
@@ -58,7 +62,7 @@ class Workload:
     def is_dynamic(self) -> bool:
         return any(UNKNOWN in shape for shape in self.fields.inputs().values())
 
-    @property
+    @cached_property
     def is_empty(self) -> bool:
         return not any(math.prod(known(shape)) for shape in self.fields.outputs().values())
 
@@ -74,7 +78,7 @@ class Workload:
                 return [fill(item) for item in value]
             return size if value == UNKNOWN else value
 
-        fields = {field: fill(value) for field, value in self.fields.identity().items()}
+        fields = {field: fill(value) for field, value in self._changed_fields.items()}
         return Workload(self.op, name=self.name and f"{self.name} (size {size})", **fields)
 
     def _check_sizes(self, sizes: Any) -> tuple[int, ...]:

@@ -92,7 +92,8 @@ class TuningLoop:
                 return
             trial = measurer.collect(result.latency and result.latency * _CUTOFF)
             if trial and trial.id not in self._counted:
-                self._log.add_trial(trial)
+                if not measurer.logs_trials:
+                    self._log.add_trial(trial)
                 self._search.tell(trial.config, trial.latency, trial.report)
                 self._count(trial)
                 # The first trial also pays for the reference, and a failure for a new process.

@@ -1,6 +1,9 @@
 """A cost model ranks random configs and neighbours of the best; a share stays random."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, lru_cache
+from typing import Any
 
 from tuner.core.space import Config, config_key
 from tuner.search.cost_model import CostModel
@@ -9,6 +12,7 @@ from tuner.search.strategies.uniform import RandomStrategy
 _WARM_UP = 6  # results before the model is asked
 _RANDOM_SHARE = 0.1
 _DRAWS = 200
+_LESSONS = 500
 _SHORTLIST = 8
 _PARENTS = 5
 _NEIGHBOURS = 30  # of each parent
@@ -26,7 +30,7 @@ class ModelGuidedStrategy(RandomStrategy):
         yield from at_random
 
     def _ranked(self) -> list[Config]:
-        model = CostModel(self.space.features, self.history.results, seed=self.rng.getrandbits(31))
+        model = CostModel(self._features, self._lessons(), seed=self.rng.getrandbits(31))
         parents = [config for config, _ in self.history.fastest(_PARENTS)]
         drawn = [self.space.draw(self.rng) for _ in range(_DRAWS)]
         ranked = model.rank(self._new([*drawn, *self._neighbours(parents)]))
@@ -44,10 +48,24 @@ class ModelGuidedStrategy(RandomStrategy):
 
         def features(config: Config) -> dict[str, float]:
             report = self.history.report(config)
-            return self.space.features(config) | {f"report:{name}": report[name] for name in report}
+            return self._features(config) | {f"report:{name}": report[name] for name in report}
 
-        model = CostModel(features, self.history.results, seed=self.rng.getrandbits(31))
+        model = CostModel(features, self._lessons(), seed=self.rng.getrandbits(31))
         return model.rank(shortlist) + ranked[_SHORTLIST:]
+
+    def _lessons(self) -> list[tuple[Config, float | None]]:
+        """The best results and a sample of the rest, so that a long search does not slow down."""
+        results = sorted(self.history.results, key=lambda result: result[1] or math.inf)
+        best, rest = results[: _LESSONS // 2], results[_LESSONS // 2 :]
+        return best + self.rng.sample(rest, min(len(rest), _LESSONS // 2))
+
+    def _features(self, config: Config) -> dict[str, float]:
+        return self._features_by_key(config_key(config))
+
+    @cached_property
+    def _features_by_key(self) -> Callable[[Any], dict[str, float]]:
+        space = self.space
+        return lru_cache(8 * _LESSONS)(lambda key: space.features(Config(key)))
 
     def _neighbours(self, parents: list[Config]) -> list[Config]:
         return [

@@ -80,10 +80,13 @@ def affordable(connection: Connection, batch: Sequence[Trial]) -> list[Trial]:
 
 
 def _room(connection: Connection, job: str, key: str) -> float:
-    own = (trials.c.key == key, trials.c.job == job, trials.c.phase != Phase.FINAL.value)
-    left = jobs.c.trials - select(func.count()).where(*own).scalar_subquery()
-    row = connection.execute(select(left).where(jobs.c.id == job, _UNFINISHED)).first()
-    return 0 if row is None else math.inf if row[0] is None else row[0]
+    """None is left after the final round, which a straggler must not overturn."""
+    own = select(trials.c.phase, func.count()).where(trials.c.key == key, trials.c.job == job)
+    spent = {phase: count for phase, count in connection.execute(own.group_by(trials.c.phase))}  # noqa: C416
+    row = connection.execute(select(jobs.c.trials).where(jobs.c.id == job, _UNFINISHED)).first()
+    if row is None or Phase.FINAL.value in spent:
+        return 0
+    return math.inf if row.trials is None else row.trials - sum(spent.values())
 
 
 def _job(row: Any) -> Job:

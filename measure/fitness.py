@@ -7,7 +7,7 @@ from typing import Any
 from tuner.core.errors import InputError, TargetError
 from tuner.core.fields import known
 from tuner.core.target import ResolvedTarget
-from tuner.runtime.cpu.host import allowed_cores, host_cpu, usable_cores
+from tuner.runtime.cpu.host import allowed_cores, is_host, usable_cores
 from tuner.runtime.cpu.module import NO_OPENMP
 from tuner.runtime.cpu.openmp import openmp_symbols
 from tuner.runtime.cuda.gpu import gpu_for
@@ -21,7 +21,7 @@ _GPU_BYTES = 8  # an element: itself, and a packed copy or scratch memory
 def check_target(target: ResolvedTarget) -> None:
     if target.device.gpu:
         gpu_for(target).nvrtc  # noqa: B018 - raises unless it can compile for this GPU
-    elif target.device.name != host_cpu().name:
+    elif not is_host(target.device):
         raise TargetError(f"{target.device.name} is not in this machine; tune on one that has it")
     elif target.threads > len(allowed_cores()):
         raise TargetError(f"cannot time {target.threads} threads on {len(allowed_cores())} cores")

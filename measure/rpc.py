@@ -30,17 +30,19 @@ class Task(BaseModel):
     cutoff: float | None = None
     cold_cache: bool = False
     final_seconds: float | None = None
-    deaths: int = 0  # of workers that held it
+    deaths: int = 0  # of workers that held it, or of their connections
+    refusals: int = 0  # by workers that were in trouble
 
 
 def device_queue(device: str) -> Queue:
     name = f"tuner.device.{device}"
-    return Queue(name, Exchange(""), name, durable=True)
+    return Queue(name, Exchange(""), name, durable=True, max_priority=1)
 
 
 def send(app: Celery, task: Task, device: str, celery_id: str) -> None:
+    """One that has lost its worker goes to the front of the queue."""
     arguments = {"queue": device_queue(device), "task_id": celery_id, "expires": TASK_SECONDS}
-    app.send_task(TASK, [task.model_dump()], **arguments)
+    app.send_task(TASK, [task.model_dump()], priority=int(task.deaths > 0), **arguments)
 
 
 def celery_app(broker: str, ca_file: str | None = None) -> Celery:

@@ -1,6 +1,7 @@
 """A worker: it takes tasks for its device's model from the broker, and sends trials back."""
 
 import logging
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -22,6 +23,8 @@ from tuner.measure.local import LocalMeasurer, worker_name
 from tuner.templates.catalog import Catalog
 
 _MOST_DEATHS = 3
+_MOST_REFUSALS = 10
+_IDLE_SECONDS = 30
 _OPEN_WORKLOADS = 4  # jobs take turns, and each keeps its own measuring process
 _DECLINE_SECONDS = 1.0  # lets a fitter worker reach a task first
 _HEARTBEAT_SECONDS = 4
@@ -42,7 +45,7 @@ class Worker:
         self._new_measurer = measurer
         self._open: OrderedDict[tuple[str, Workload], tuple[Catalog, LocalMeasurer]] = OrderedDict()
         self._trials = 0
-        self._is_busy = False
+        self._working = threading.Lock()
 
     def run(self) -> None:
         """Until SIGTERM or Ctrl-C, after which it finishes the trial under way."""
@@ -58,6 +61,7 @@ class Worker:
         )
         app.conf.worker_hijack_root_logger = False
         logger.info("%s measures for %s", worker_name(), self._target.device.name)
+        threading.Thread(target=self._close_when_idle, daemon=True).start()
         # The solo pool would miss heartbeats during a trial, and prefork forbids children.
         app.Worker(
             pool="threads",
@@ -71,7 +75,7 @@ class Worker:
         ).start()
 
     def _describe(self) -> dict[str, Any]:
-        return describe(worker_name(), self._target, self._trials, self._is_busy)
+        return describe(worker_name(), self._target, self._trials, self._working.locked())
 
     def _handle(self, request: Any, payload: Any) -> None:
         try:
@@ -88,15 +92,32 @@ class Worker:
             self._pass_on(task, request.id)
             time.sleep(_DECLINE_SECONDS)
         else:
-            self._is_busy = True
-            try:
-                outcome = {"trials": [trial.to_dict() for trial in self._measure(task)]}
-                self._trials += len(task.configs)
-                self._reply(task, outcome)
-            except TunerError as error:
-                self._reply(task, {"error": str(error)})
-            finally:
-                self._is_busy = False
+            self._attempt(task, request.id)
+
+    def _attempt(self, task: rpc.Task, celery_id: str) -> None:
+        try:
+            with self._working:
+                trials = self._measure(task)
+        except Exception as error:  # whatever it is, the job must hear of it or get its trial
+            problem = str(error) if isinstance(error, TunerError) else repr(error)
+            logger.warning("could not measure for job %s: %s", task.job, problem)
+            if task.refusals >= _MOST_REFUSALS:
+                self._reply(task, {"error": problem})
+            else:  # the trouble may be this machine's alone
+                self._pass_on(task.model_copy(update={"refusals": task.refusals + 1}), celery_id)
+                time.sleep(_DECLINE_SECONDS)
+        else:
+            self._trials += len(trials)
+            self._reply(task, {"trials": [trial.to_dict() for trial in trials]})
+
+    def _close_when_idle(self) -> None:
+        """Give memory and the GPU back between jobs."""
+        while True:
+            trials = self._trials
+            time.sleep(_IDLE_SECONDS)
+            with self._working:
+                while self._open and trials == self._trials:
+                    self._open.popitem()[1][1].close()
 
     def _measure(self, task: rpc.Task) -> list[Trial]:
         catalog, measurer = self._measurer_for(task)

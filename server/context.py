@@ -34,6 +34,9 @@ class Context:
         if name in known:
             return known[name]
         of_kind = [device for device in known.values() if device.kind == name]
+        if len(of_kind) > 1:  # one that only left its trials here is not the service's
+            present = {worker["device_name"] for worker in self.log.lease.workers()}
+            of_kind = [device for device in of_kind if device.name in present] or of_kind
         if len(of_kind) == 1:
             return of_kind[0]
         if of_kind:
@@ -67,6 +70,9 @@ Shared = Annotated[Context, Depends(_context)]
 
 
 def read_workload(description: dict[str, Any], field: str) -> Workload:
+    name = description.get("name")
+    if isinstance(name, str) and (len(name) > wire.MAX_LABEL or name != wire.storable(name)):
+        raise RefusalError(f"{field}.name", f"must be text of at most {wire.MAX_LABEL} characters")
     try:
         return Workload.from_dict(description)
     except WorkloadError as error:

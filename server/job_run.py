@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from kombu.exceptions import OperationalError
 
+from tuner.client.wire import storable
 from tuner.core.errors import LogError, TunerError
 from tuner.core.job import Job, JobState
 from tuner.core.target import ResolvedTarget
@@ -86,4 +87,4 @@ class JobRun(threading.Thread):
             self._saved = time.monotonic()
 
     def _end(self, state: JobState, message: str = "") -> None:
-        self._log.jobs.update(self._job, state=state.value, message=message)
+        self._log.jobs.update(self._job, state=state.value, message=storable(message))

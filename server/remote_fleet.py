@@ -52,9 +52,11 @@ class RemoteFleet(Fleet):
             sharing = sum(other.device == job.device for other in list(self._measurers.values()))
             return -(-self.fit_workers(job)[0] // sharing)
 
-        measurer = self._measurers[job.id] = RemoteMeasurer(
-            self._app, job, catalog, share, stopping
-        )
+        def is_busy() -> bool:
+            return any(w.busy for w in self.members() if w.device_name == job.device)
+
+        measurer = RemoteMeasurer(self._app, job, catalog, share, is_busy, stopping)
+        self._measurers[job.id] = measurer
         try:
             yield measurer
         finally:

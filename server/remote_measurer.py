@@ -18,14 +18,13 @@ from tuner.core.job import Job
 from tuner.core.space import Config
 from tuner.core.trial import Phase, Trial
 from tuner.measure import rpc
-from tuner.measure.local import expected_limit
 from tuner.server.fleet import StoppedError
 from tuner.templates.catalog import Catalog
 
 _WAIT_SECONDS = 0.2
 _BACKLOG = 2  # tasks for each worker: enough to hide a fit of the cost model
 _SMALLEST_BATCH = 4
-_PATIENCE = 12  # candidates' time-outs of silence, after which tasks count as lost
+_PATIENCE_SECONDS = 15  # of silence from idle workers, after which tasks count as lost
 _MOST_RESENDS = 2
 
 
@@ -49,13 +48,15 @@ def check_reply(reply: Reply, job: Job | None) -> list[Trial]:
         is_asked = trial.phase == Phase.FINAL or trial.id == _trial_id(
             job.id, trial.workload, trial.config
         )
-        if not is_own or not is_asked:
+        identities = ({k: v for k, v in w.items() if k != "name"} for w in job.workloads)
+        if not is_own or not is_asked or trial.workload not in identities:
             raise ValueError(f"{reply.worker} sent a trial that job {job.id} did not ask for")
     return trials
 
 
 class RemoteMeasurer:
-    """A `Measurer`. `share` gives the number of workers that are this job's to keep busy."""
+    """A `Measurer`. `share` gives the number of workers that are this job's to keep busy, and
+    `is_busy` whether any with its device is at work."""
 
     logs_trials = True
 
@@ -65,6 +66,7 @@ class RemoteMeasurer:
         job: Job,
         catalog: Catalog,
         share: Callable[[], int],
+        is_busy: Callable[[], bool],
         stopping: threading.Event,
     ) -> None:
         self.request = job
@@ -72,6 +74,7 @@ class RemoteMeasurer:
         self._app = app
         self._catalog = catalog
         self._share = share
+        self._is_busy = is_busy
         self._stopping = stopping
         self._inbox: queue.SimpleQueue[tuple[Reply, list[Trial]]] = queue.SimpleQueue()
         self._pending: dict[str, tuple[rpc.Task, str]] = {}  # with its Celery id
@@ -169,7 +172,9 @@ class RemoteMeasurer:
 
     def _resend_if_lost(self) -> None:
         """A task's result may have been dropped as malformed, or the broker's disk lost."""
-        if time.monotonic() > self._heard + _PATIENCE * expected_limit(self._catalog):
+        if self._is_busy():  # perhaps with another job's tasks, which are ahead of ours
+            self._heard = time.monotonic()
+        elif time.monotonic() > self._heard + _PATIENCE_SECONDS:
             if self._resends == _MOST_RESENDS:
                 raise TuningError("the workers send no usable results; see the service's journal")
             self._heard, self._resends = time.monotonic(), self._resends + 1

@@ -11,7 +11,7 @@ import tuner
 from tests.support import make_trial, python
 from tuner.core.job import Job
 from tuner.core.schedule import key_for
-from tuner.core.trial import Status
+from tuner.core.trial import Phase, Status
 from tuner.db import runner_lease
 from tuner.db.models import REVISION, devices, metadata
 from tuner.db.schema import MIGRATIONS, upgrade
@@ -101,6 +101,16 @@ def test_job_takes_each_trial_once_and_none_past_its_budget_or_its_end(log, targ
     assert best(log, target).trial == b.id
     log.jobs.update(job.id, trials=None, state="cancelled")
     assert log.add_trials([d], within_budgets=True) == []
+
+
+def test_straggler_cannot_overturn_its_jobs_final_round(log, target):
+    job = log.jobs.add(Job(workloads=[], device=target.device.name, threads=1, time_limit=9))
+    final = make_trial(WORKLOAD, target, 2.0, job=job.id, phase=Phase.FINAL)
+    log.settle([final], default=final)
+    assert (
+        log.add_trials([make_trial(WORKLOAD, target, 1.0, job=job.id)], within_budgets=True) == []
+    )
+    assert best(log, target).trial == final.id
 
 
 def test_one_runner_at_a_time_holds_the_lease(log, monkeypatch):

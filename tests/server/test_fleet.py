@@ -186,6 +186,15 @@ def test_job_says_what_it_waits_for_and_an_outdated_worker_never_measures(api, s
     assert "this worker has version 0 of cpu_dense" in outdated.output.read_text()
 
 
+def test_sick_worker_does_not_fail_a_job_with_a_time_limit(api, start_worker):
+    sick, _ = start_worker(TUNER_LOCK_DIR="/dev/null/locks"), start_worker()
+    api.workers(2)
+    job = api.submit(time_limit=4)
+    assert_counted_once(api, job, api.job_in(job, "done")["progress"]["trials"])
+    assert "cannot use the lock" in sick.output.read_text()
+    assert api.read("/v1/schedules")["schedules"][0]["settled"]
+
+
 def test_malformed_messages_are_dropped_and_logged(api, server, start_worker, rabbitmq):
     worker = start_worker()
     api.workers(1)
@@ -198,6 +207,7 @@ def test_malformed_messages_are_dropped_and_logged(api, server, start_worker, ra
         reply,
         reply | {"trials": [trial | {"samples": [-1]}]},
         reply | {"trials": [trial | {"id": "x"}]},
+        reply | {"trials": [trial | {"workload": {}, "phase": "final"}]},
     ]
     with app.connection_for_write() as connection:
         for body in bodies:

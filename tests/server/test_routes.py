@@ -80,6 +80,13 @@ def test_bad_request_names_its_field_and_cause(api, target):
     for path, body, field, cause in [
         ("jobs", {"workloads": [DENSE, DENSE | {"k": 0}]}, "workloads[1].k", "at least 1"),
         ("jobs", {"workloads": [DENSE | {"\ud800": 1}]}, "workloads[0].\ud800", "no such field"),
+        ("jobs", {"workloads": [DENSE | {"name": "\ud800"}]}, "workloads[0].name", "must be text"),
+        (
+            "misses",
+            {"workloads": [DENSE | {"name": "x" * 201}]},
+            "workloads[0].name",
+            "at most 200",
+        ),
         ("jobs", {"workloads": []}, "workloads", "at least 1"),
         ("jobs", {"workloads": [DENSE] * 1001}, "workloads", "at most 1000"),
         (
@@ -121,13 +128,13 @@ def test_unreadable_and_oversized_bodies_and_a_full_queue_are_refused(api, monke
 
 
 def test_any_text_is_stored_as_text(api, target):
-    name = "'); DROP TABLE jobs; -- \0 <b>"
+    name = "'); DROP TABLE jobs; -- <b>"
     assert (
         api.read(f"/v1/jobs/{api.submit(DENSE | {'name': name})}")["results"][0]["workload"]["name"]
         == name
     )
-    add(api, make_trial(WORKLOAD, target, None, message=name)).raise_for_status()
-    assert api.read("/v1/trials")["trials"][0]["message"] == name.replace("\0", "\\0")
+    add(api, make_trial(WORKLOAD, target, None, message=name + "\0")).raise_for_status()
+    assert api.read("/v1/trials")["trials"][0]["message"] == name + "\\0"
 
 
 def test_tokens_decide_who_reads_and_who_writes(routes_only, db):

@@ -1,9 +1,9 @@
 """The service's log, as a `Store`."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from tuner.client import wire
 from tuner.client.cache import Cache
@@ -16,8 +16,10 @@ from tuner.core.target import ResolvedTarget
 from tuner.core.trial import Trial
 from tuner.core.workload import Workload
 
+Result = TypeVar("Result")
+
 _PAGE = 1000
-_PATIENCE_SECONDS = 60  # for a write: a restart of the service should not end an hour's tuning
+_PATIENCE_SECONDS = 60  # while tuning: a restart of the service should not end an hour's tuning
 _OUTAGE_SECONDS = 10
 # A build of a hundred layers should wait for a dead service once, not a hundred times.
 _outages: dict[str, tuple[float, str]] = {}
@@ -54,7 +56,8 @@ class RemoteLog:
         self._write({"trials": [trial.to_dict() for trial in finals], "default": default.id})
 
     def trials(self, key: str) -> list[Trial]:
-        pages = self._service.pages(wire.Trials, "/v1/trials", key=key, limit=_PAGE)
+        query = {"key": key, "limit": _PAGE}
+        pages = self._patiently(lambda: [*self._service.pages(wire.Trials, "/v1/trials", **query)])
         return [trial.to_trial() for page in pages for trial in page.trials]
 
     def latest_trials(self, limit: int, failed: bool = False) -> list[Trial]:
@@ -96,15 +99,16 @@ class RemoteLog:
             raise
 
     def _write(self, body: dict[str, Any]) -> None:
+        self._patiently(lambda: self._service.post(wire.Accepted, "/v1/trials", body))
+
+    def _patiently(self, request: Callable[[], Result]) -> Result:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while True:
             try:
-                self._service.post(wire.Accepted, "/v1/trials", body)
+                return request()
             except ServiceDownError:
                 if time.monotonic() > deadline:
                     raise
-            else:
-                return
 
 
 def _record(model: wire.RecordModel | None) -> Record | None:

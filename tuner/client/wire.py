@@ -23,22 +23,24 @@ from tuner.core.trial import Phase, Status, Trial
 
 MAX_WORKLOADS = 1000  # in one request
 MAX_TRIALS = 100_000  # for one workload
+MAX_LABEL = 200  # characters
 MAX_SECONDS = 7 * 24 * 3600
 
 
-def _printable(text: str) -> str:
+def storable(text: str) -> str:
     """PostgreSQL stores no NUL, and nothing stores half a surrogate pair."""
     return text.replace("\0", "\\0").encode(errors="backslashreplace").decode()
 
 
 Name = Annotated[str, Field(pattern=r"^[\w.:-]+$", max_length=200)]
 Identifier = Annotated[str, Field(pattern=r"^[\w-]*$", max_length=64)]
-Text = Annotated[str, AfterValidator(lambda text: _printable(text)[:2000])]
+Text = Annotated[str, AfterValidator(lambda text: storable(text)[:2000])]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Limit = Annotated[int, Field(ge=1, lt=2**31)]
 Threads = Annotated[int, Field(ge=1, le=MAX_THREADS)]
 Seconds = Annotated[float, Field(ge=1e-15, le=1e9)]
-Knobs = dict[str, bool | int | float | str | None]
+Word = Annotated[str, Field(max_length=MAX_LABEL), AfterValidator(storable)]
+Knobs = Annotated[dict[Word, bool | int | float | Word | None], Field(max_length=200)]
 Workloads = Annotated[
     list[dict[str, Any]],
     Field(
@@ -116,7 +118,7 @@ class TrialModel(BaseModel):
     samples: Annotated[tuple[Seconds, ...], Field(max_length=1000)] = ()
     latency: float | None = Field(None, description="The median sample. Ignored in a request.")
     cold_cache: bool = False
-    report: dict[str, Annotated[float, Field(ge=-1e15, le=1e15)]] = {}
+    report: dict[Word, Annotated[float, Field(ge=-1e15, le=1e15)]] = {}
     message: Text = ""
     job: Identifier = ""
     worker: Text = ""

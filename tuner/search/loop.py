@@ -70,7 +70,8 @@ class TuningLoop:
             if is_comparable and trial.template_version == catalog.version(trial.config):
                 with suppress(ConfigError):
                     self._search.tell(catalog.check(trial.config), trial.latency, trial.report)
-            if trial.job == self._measurer.job and trial.phase != Phase.FINAL:
+            is_own = trial.job == self._measurer.job and trial.phase != Phase.FINAL
+            if is_own and trial.id not in self._counted:
                 self._count(trial)
         favourites = [catalog.default]
         if record := self._log.find([catalog.workload], catalog.target)[0].record:
@@ -127,6 +128,8 @@ class TuningLoop:
         finalists = _distinct([default, *favourites, *fastest])  # the default wins a tie
         finals = self._measurer.compare(self._catalog, finalists, _FINAL_SECONDS)
         self._log.settle(finals, default=finals[0])
+        if self._measurer.logs_trials:
+            self._recall()  # to count those that were under way when time ran out
         verified = [trial for trial in finals if trial.latency is not None]
         if not verified:
             self._first_failure = finals[0]

@@ -29,7 +29,12 @@ from tuner.templates.cpu.blocking import (
     narrowest_covering,
     too_many_registers,
 )
-from tuner.templates.cpu.conv_channels_kernel import SPLITS, ChannelsKernel, staged_shape
+from tuner.templates.cpu.conv_channels_kernel import (
+    PREFETCHES,
+    SPLITS,
+    ChannelsKernel,
+    staged_shape,
+)
 from tuner.templates.cpu.conv_tiling import ChannelTiling, interior_tiles
 from tuner.templates.cpu.microkernel import registers_needed
 from tuner.templates.registry import register_template
@@ -59,6 +64,7 @@ class CpuConvChannels(Template[GroupConv2d]):
                 "input channels in one trip", [u for u in (1, 2, 4) if u <= op.group_inputs]
             ),
             "stage": Knob("copy a block's input to a compact buffer first", [False, True]),
+            "prefetch": Knob("what of the next channels is fetched meanwhile", PREFETCHES),
             "row_block": Knob("output rows in a block", block_sizes(height, threads)),
             "group_block": Knob("groups in a block", block_sizes(op.groups, threads)),
             "output_block": Knob(
@@ -89,9 +95,12 @@ class CpuConvChannels(Template[GroupConv2d]):
         )
         row_bytes = op.in_size[1] * op.in_channels * op.stride[0] * FLOAT_BYTES
         weights_stay = op.out_channels * op.terms() * FLOAT_BYTES <= self.device.l2 / 4
+        # Pixels a multiple of 4 KiB apart all fall in one set of L1.
+        collides = op.in_channels % 1024 == 0 and op.groups > 1 and op.group_inputs >= 16
         blocks = {
             "lanes": narrowest_covering(knobs["lanes"], self._vector_extent()),
             "unroll": 1,
+            "prefetch": "input" if op.channels_last and op.group_inputs in (2, 4) else "none",
             "row_block": nearest(
                 knobs["row_block"].values,
                 min(rows, self.device.l2 / 4 / row_bytes)
@@ -105,7 +114,7 @@ class CpuConvChannels(Template[GroupConv2d]):
         }
         candidates = (
             Config(blocks, pixels=pixels, vectors=vectors, taps=taps, stage=stage)
-            for stage in ([False] if op.channels_last else [True, False])
+            for stage in ([True, False] if not op.channels_last or collides else [False])
             for pixels in knobs["pixels"].values
             for vectors in knobs["vectors"].values
             for taps in knobs["taps"].values

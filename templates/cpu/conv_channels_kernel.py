@@ -1,5 +1,6 @@
 """The kernel of `conv_channels`, whose docstring shows the loop nest."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,9 +19,11 @@ from tuner.templates.cpu.conv_tiling import (
     rolled_column_tiles,
     taps_inside,
 )
-from tuner.templates.cpu.microkernel import Product, multiply_add, transpose
-from tuner.templates.sizes import count
+from tuner.templates.cpu.microkernel import LINE, Product, multiply_add, transpose
+from tuner.templates.sizes import count, round_up
 
+_MOST_LINES = 16  # fetched ahead at once
+PREFETCHES = ("none", "input", "weights", "both")
 SPLITS = ("batch", "rows", "groups", "outputs")
 
 
@@ -121,6 +124,7 @@ class ChannelsKernel:
         left = k.let(columns.start * op.stride[1] - op.padding[1], "left")
         panel = self.weight.part(group // tiling.groups, output // tiling.outputs)
         for tap_row in k.range(*taps_inside(op, 0, top), name="tap_row"):
+            self._prefetch(image, row, columns, channels, tap_row, panel)
             x = channels.x.part(top + tap_row * op.dilation[0]).at(left, 0)
             self._kernel_row(tile, columns, left, widths, x, panel.part(tap_row))
 
@@ -128,6 +132,43 @@ class ChannelsKernel:
         for v, (start, width) in enumerate(zip(starts, widths, strict=True)):
             pixels = [activate(k, op.activation, tile[p, v]) for p in range(columns.pixels)]
             self._store(y.at(0, start), pixels, width)
+
+    def _prefetch(
+        self,
+        image: Index,
+        row: Index,
+        columns: Columns,
+        channels: _Channels,
+        tap_row: Index,
+        panel: Tensor,
+    ) -> None:
+        """Each step of each tile fetches its share of what the next channels will read.
+
+        The hardware cannot: channels last, the next pixel may be pages away.
+        """
+        k, op, config = self.k, self.op, self.config
+        if config.prefetch in ("input", "both") and op.channels_last:
+            depth = self.tiling.groups * op.group_inputs
+            ahead = channels.groups[0] * op.group_inputs + max(depth, LINE)
+            with k.when(
+                tap_row >= op.kernel[0] - op.stride[0]
+            ):  # the rows that are new to this one
+                top = row * op.stride[0] - op.padding[0] + tap_row * op.dilation[0]
+                x = self.x.part(image).at(top, columns.start * op.stride[1], ahead)
+                for line in k.range(min(depth, _MOST_LINES * LINE), step=LINE, name="line"):
+                    for column in range(columns.pixels * min(op.stride[1], op.kernel[1])):
+                        x.prefetch(0, column, line)
+        if config.prefetch in ("weights", "both"):
+            size = math.prod(panel.buffer.extents()[2:])
+            steps = config.row_block * count(op.out_size[1], config.pixels) * op.kernel[0]
+            share = min(round_up(count(size, steps), LINE), _MOST_LINES * LINE)
+            tile = (
+                row % config.row_block * count(op.out_size[1], config.pixels)
+                + columns.start // config.pixels
+            )
+            following = panel.reshape(size).at(size + (tile * op.kernel[0] + tap_row) * share)
+            for line in range(0, share, LINE):
+                following.prefetch(line)
 
     def _kernel_row(
         self,

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tuner.codegen.builder import Builder
-from tuner.codegen.expressions import Expr, Var, fma, shuffle
+from tuner.codegen.builder import Builder, Tile
+from tuner.codegen.expressions import Expr, Index, Var, broadcast, fma, shuffle
+from tuner.codegen.tensor import Tensor
+
+LINE = 16  # values in a cache line
 
 
 class Product(NamedTuple):
@@ -27,6 +30,19 @@ def multiply_add(k: Builder, products: Sequence[Product]) -> None:
         streamed = k.let(left, "streamed")
         for total, _, right in group:
             k.assign(total, fma(streamed, held[right], total))
+
+
+def multiply_panel(
+    k: Builder, tile: Tile, x: Tensor, panel: Tensor, depth: Index, unroll: int, prefetch: int
+) -> None:
+    """tile[row, vector] += x[row, :depth] @ panel[:depth, vector], fetching the panel ahead."""
+    lanes, (rows, vectors) = tile[0, 0].type.lanes, tile.shape
+    for step in k.range(depth, unroll=unroll, name="step"):
+        for offset in range(0, vectors * lanes, LINE) if prefetch else ():
+            panel.prefetch(step + prefetch, offset)
+        inputs = [broadcast(x[i, step], lanes) for i in range(rows)]
+        weights = [panel.load(step, v * lanes, lanes=lanes) for v in range(vectors)]
+        multiply_add(k, [Product(tile[i, v], inputs[i], weights[v]) for i, v in tile])
 
 
 def registers_needed(totals: int, lefts: int, rights: int) -> int:

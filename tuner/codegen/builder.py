@@ -53,6 +53,7 @@ class Tile:
     """A small array that lives in registers, so its indices are Python integers."""
 
     def __init__(self, builder: "Builder", shape: Sequence[int], fill: Value, name: str) -> None:
+        self.shape = tuple(shape)
         self._builder = builder
         self._cells = {
             position: builder.variable(fill, name)

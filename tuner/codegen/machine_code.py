@@ -1,6 +1,8 @@
 """Turns an LLVM module into machine code for an instruction set, on any host."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -19,13 +21,27 @@ _lock = threading.Lock()  # a target machine serves one compilation at a time
 
 
 def object_code(module: str, isa: InstructionSet) -> bytes:
-    with _lock:
+    with _in_written_order():
         return bytes(_machine(isa).emit_object(_parse(module, isa)))
 
 
 def assembly(module: str, isa: InstructionSet) -> str:
-    with _lock:
+    with _in_written_order():
         return str(_machine(isa).emit_assembly(_parse(module, isa)))
+
+
+@contextmanager
+def _in_written_order() -> Iterator[None]:
+    """LLVM's scheduler hoists loads until a full register tile spills, for a third of its speed.
+
+    The switch is global to llvmlite, which Numba may share, so it is put back.
+    """
+    with _lock:
+        llvm.set_option("tuner", "--enable-misched=false")
+        try:
+            yield
+        finally:
+            llvm.set_option("tuner", "--enable-misched=true")
 
 
 def _parse(text: str, isa: InstructionSet) -> Any:

@@ -80,6 +80,9 @@ class Tensor:
         """Another shape for a view that has not been permuted."""
         return replace(self, shape=shape, strides=_row_major(shape))
 
+    def strided(self, shape: Sequence[Index], strides: Sequence[Index]) -> Tensor:
+        return replace(self, shape=tuple(shape), strides=tuple(strides))
+
 
 def _row_major(shape: Sequence[Index]) -> tuple[Index, ...]:
     strides: list[Index] = []

@@ -1,0 +1,219 @@
+"""Grouped matrix products on a CPU: a register tile of `rows` x `vectors`, fed from packed panels.
+
+    for block in parallel(groups, m / row_block, n / column_block):   # `split` is outermost
+        for slab in k / depth_block:                    # y holds the sums between slabs
+            for panel, rows in block:                   # `outer` is outermost
+                for step in slab by unroll:
+                    tile[rows, vectors] += broadcast(x[rows, step]) * weight[panel, step]
+                y[rows, panel] = activation(tile + bias)    # the last of each may be partial
+
+With few rows the weights are read once, and the widest tiles stream them. With many, the blocks
+keep a panel in L1 and a block of x in L2. Dense and 1x1 convolution are both such products.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+from tuner.codegen.builder import Builder
+from tuner.codegen.expressions import Index, constant, equal, minimum
+from tuner.codegen.tensor import Tensor
+from tuner.core.space import Config
+from tuner.ops.weighted import WeightedOp
+from tuner.templates.activation import activate
+from tuner.templates.cpu.blocking import (
+    Block,
+    Blocks,
+    balance,
+    block_sizes,
+    lanes_knob,
+    narrowest_covering,
+    parallel_blocks,
+    too_many_registers,
+)
+from tuner.templates.cpu.microkernel import multiply_panel, registers_needed
+from tuner.templates.sizes import FLOAT_BYTES, count, filled, nearest, round_up
+from tuner.templates.template import Knob, Template
+
+Weighted = TypeVar("Weighted", bound=WeightedOp)
+
+
+class Sizes(NamedTuple):
+    """y[m, groups, n] from x[m, groups, k] and weight[groups, n, k]."""
+
+    groups: int
+    m: int
+    n: int
+    k: int
+
+
+class _Operands(NamedTuple):
+    """One group's."""
+
+    x: Tensor
+    panels: Tensor
+    bias: Tensor | None
+    y: Tensor
+
+
+class MatmulTemplate(Template[Weighted]):
+    any_size = True
+
+    @abstractmethod
+    def product(self) -> Sizes:
+        """The typical sizes; `m` is at least 1."""
+
+    @abstractmethod
+    def rows(self, k: Builder) -> Index:
+        """`m`, which may be known only at run time."""
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        return self.product()
+
+    def knobs(self) -> Mapping[str, Knob]:
+        (_, m, n, depth), tallest = self.sizes, max(self.device.registers // 2 - 2, 8)
+        lanes = lanes_knob(self.device, n)
+        widest = min(count(n, min(lanes.values)), 4 if m > 3 else 8)
+        return {
+            "lanes": lanes,
+            "rows": Knob("rows of the register tile", range(1, min(m, tallest) + 1)),
+            "vectors": Knob("vectors across the register tile", range(1, widest + 1)),
+            "unroll": Knob("steps of k in one trip", [u for u in (1, 2, 4, 8) if u <= depth]),
+            "prefetch": Knob("steps of k that weights are fetched ahead", [0, 16, 64]),
+            "depth_block": Knob("steps of k in a slab", block_sizes(depth, 1, least=96)),
+            "row_block": Knob("rows in a block", block_sizes(m, self.threads, least=16)),
+            "column_block": Knob("columns in a block", block_sizes(n, self.threads, least=32)),
+            "outer": Knob("the outer loop within a block", ["columns", "rows"]),
+            "split": Knob("the outer loop over blocks, which threads divide", ["columns", "rows"]),
+        }
+
+    def violation(self, config: Config) -> str | None:
+        needed = registers_needed(config.rows * config.vectors, config.rows, config.vectors)
+        return too_many_registers(needed, self.device)
+
+    def default(self) -> Mapping[str, Any]:
+        knobs, (groups, m, n, depth) = self.knobs(), self.sizes
+        lanes = narrowest_covering(knobs["lanes"], n)
+        rows, vectors = min(m, 6), self.device.registers // 8
+        if m <= 3:
+            vectors = 4 if m > 1 else 8
+        elif 6 < m <= 8:
+            rows, vectors = (m, 3) if self.device.registers > 16 else (4, 3)
+        splits_rows = m > n and m >= 48 * self.threads
+        return {
+            "lanes": lanes,
+            "rows": rows,
+            "vectors": nearest(knobs["vectors"].values, min(vectors, count(n, lanes))),
+            "unroll": nearest(knobs["unroll"].values, 4),
+            "prefetch": 0,
+            "depth_block": nearest(knobs["depth_block"].values, 768 if m > 8 else depth),
+            "row_block": nearest(
+                knobs["row_block"].values, min(m / self.threads, 128) if splits_rows else 128
+            ),
+            "column_block": nearest(
+                knobs["column_block"].values, n if splits_rows else n * groups / self.threads
+            ),
+            "outer": "columns",
+            "split": "rows" if splits_rows else "columns",
+        }
+
+    def features(self, config: Config) -> Mapping[str, float]:
+        (groups, m, n, _), width = self.sizes, config.vectors * config.lanes
+        totals = config.rows * config.vectors
+        blocks = [
+            (m, round_up(config.row_block, config.rows)),
+            (n, round_up(config.column_block, width)),
+        ]
+        return {
+            "accumulators": totals,
+            "reuse": totals / (config.rows + config.vectors),
+            "tile_fill": filled(m, config.rows) * filled(n, width),
+            "panel_bytes": config.depth_block * width * FLOAT_BYTES,
+            "input_block_bytes": config.depth_block * config.row_block * FLOAT_BYTES,
+            "weight_block_bytes": config.depth_block * config.column_block * FLOAT_BYTES,
+            "balance": balance([(groups, 1), *blocks], self.threads),
+        }
+
+    def kernel(self, k: Builder, config: Config) -> None:
+        (groups, _, n, depth), m, width = self.sizes, self.rows(k), config.vectors * config.lanes
+        x = k["x"].reshape(m, groups, depth).permute(1, 0, 2)
+        y = k["y"].reshape(m, groups, n).permute(1, 0, 2)
+        panels = self._pack_weight(k, width)
+        axes = [
+            Blocks(groups, 1),
+            Blocks.of_tiles(n, config.column_block, width),
+            Blocks.of_tiles(m, config.row_block, config.rows),
+        ]
+        for (group, _), column_block, row_block in parallel_blocks(
+            k, axes, 2 * (config.split == "rows")
+        ):
+            bias = k["bias"].at(group * n) if self.op.bias else None
+            operands = _Operands(x.part(group), panels.part(group), bias, y.part(group))
+            for slab in k.range(depth, step=config.depth_block, name="slab"):
+                for rows, columns in self._tiles(k, config, row_block, column_block):
+                    self._tile(k, config, operands, slab, rows, columns)
+
+    def _pack_weight(self, k: Builder, width: int) -> Tensor:
+        """panels[group, panel, step, column], with zeros past the last column."""
+        groups, _, n, depth = self.sizes
+        weight = k["weight"].reshape(groups, n, depth)
+        with k.packing(weight, groups, count(n, width), depth, width) as panels:
+            for group, panel in k.parallel(groups, count(n, width)):
+                columns = k.let(minimum(n - panel * width, width), "columns")
+                for step in k.range(depth, name="step"):
+                    for column in k.range(columns, name="column"):
+                        panels[group, panel, step, column] = weight[
+                            group, panel * width + column, step
+                        ]
+                    for column in k.range(columns, width, name="column"):
+                        panels[group, panel, step, column] = 0.0
+        return panels
+
+    def _tiles(
+        self, k: Builder, config: Config, row_block: Block, column_block: Block
+    ) -> Iterator[tuple[Block, Block]]:
+        def rows() -> Iterator[Block]:
+            return k.tiles(self.rows(k), config.rows, row_block, name="row")
+
+        def columns() -> Iterator[Block]:
+            return k.tiles(self.sizes.n, config.vectors * config.lanes, column_block, name="column")
+
+        if config.outer == "rows":
+            return ((row, column) for row in rows() for column in columns())
+        return ((row, column) for column in columns() for row in rows())
+
+    def _tile(
+        self,
+        k: Builder,
+        config: Config,
+        operands: _Operands,
+        slab: Index,
+        rows: Block,
+        columns: Block,
+    ) -> None:
+        (row, height), (column, width), lanes, depth = rows, columns, config.lanes, self.sizes.k
+        x, y, bias = operands.x.at(row, slab), operands.y.at(row, column), operands.bias
+        panel = operands.panels.part(column // (config.vectors * lanes)).at(slab, 0)
+        tile = k.tile(height, count(width, lanes), fill=constant(0, lanes))
+
+        with k.when(equal(slab, 0)):
+            if bias:
+                for i, v in tile:
+                    tile[i, v] = bias.load(
+                        column + v * lanes, lanes=lanes, active=width - v * lanes
+                    )
+        with k.otherwise():
+            for i, v in tile:
+                tile[i, v] = y.load(i, v * lanes, lanes=lanes, active=width - v * lanes)
+
+        is_even = depth % config.depth_block == 0
+        steps = config.depth_block if is_even else minimum(depth - slab, config.depth_block)
+        multiply_panel(k, tile, x, panel, steps, config.unroll, config.prefetch)
+
+        with k.when(slab + config.depth_block >= depth):
+            for i, v in tile:
+                tile[i, v] = activate(k, self.op.activation, tile[i, v])
+        for i, v in tile:
+            y.store(i, v * lanes, value=tile[i, v], active=width - v * lanes)

@@ -17,6 +17,7 @@ from benchmarks.peers import Runner, pytorch
 from benchmarks.race import Row, options, print_tables, race
 from tuner.cli.output import latency
 from tuner.measure.oracle import Oracle
+from tuner.templates.catalog import Catalog
 
 _TF32 = "PyTorch, TF32"
 _MOST_CALLS = 100  # so that a turn's launches fit the driver's queue
@@ -46,16 +47,19 @@ def measure(trials: int, workload: tuner.Workload, db: Path) -> Row:
     constants = {name: torch.tensor(array, device="cuda") for name, array in oracle.inputs.items()}
     x, y = constants.pop("x"), torch.empty(oracle.shapes["y"], device="cuda")
     layer = tuner.build(workload, "cuda", db=db, strict=True).bind(**constants)
+    default = tuner.build(workload, "cuda", config=Catalog(workload, result.target).default)
+    untuned = Runner("untuned", partial(default.bind(**constants), x, out=y))
 
     ours = Runner("tuner", lambda: layer(x, out=y), lambda out: out.cpu().numpy())
     peers = list(pytorch(workload, oracle.inputs, "cuda"))
     allow_tf32(False)
     for runner in (ours, *peers):
         oracle.check({"y": runner.result(runner.call())})
-    runners = [ours, *peers, *(replace(peer, library=_TF32) for peer in peers)]
+    runners = [ours, untuned, *peers, *(replace(peer, library=_TF32) for peer in peers)]
     seconds = race(runners, time_calls, _MOST_CALLS)
     times = (latency(seconds[name]) for name in ("tuner", "PyTorch", _TF32))
-    return seconds["PyTorch"] / seconds["tuner"], [*times, f"{result.trials / result.seconds:.1f}"]
+    cells = [*times, f"{result.trials / result.seconds:.1f}"]
+    return Row(seconds["PyTorch"] / seconds["tuner"], seconds["tuner"] / seconds["untuned"], cells)
 
 
 def main() -> None:

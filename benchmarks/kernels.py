@@ -1,6 +1,6 @@
 """Tune lists of workloads on the CPU, check each kernel, and race it against its peers.
 
-python -m benchmarks.kernels benchmarks/workloads/dense.json --match '^bert-' --threads 1
+python -m benchmarks.kernels benchmarks/workloads/*.json --chart docs/performance.png
 """
 
 import math
@@ -9,18 +9,34 @@ from functools import partial
 from pathlib import Path
 
 import tuner
+from benchmarks.chart import draw
 from benchmarks.peers import Runner, cpu_peers
 from benchmarks.race import Row, options, print_tables, race
+from benchmarks.roofs import peak_flops, read_seconds
 from tuner.cli.output import latency
+from tuner.core.target import ResolvedTarget
 from tuner.measure.oracle import Oracle
 from tuner.runtime.cpu.memory import aligned_copy
+from tuner.runtime.devices import resolve
+from tuner.templates.catalog import Catalog
 
 _PEERS = ("oneDNN", "ONNX Runtime", "PyTorch")
-_PAUSE_SECONDS = 0.1  # for the last runner's threads to stop spinning
+_LONGEST_PAUSE = 0.5
+
+
+def wait_for_quiet() -> None:
+    """Until the last runner's idle threads have stopped spinning."""
+    deadline = time.monotonic() + _LONGEST_PAUSE
+    while time.monotonic() < deadline:
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.002:
+            return
 
 
 def time_calls(threads: int, runner: Runner, calls: int) -> float:
-    time.sleep(_PAUSE_SECONDS if threads > 1 else 0)
+    if threads > 1:
+        wait_for_quiet()
     call = runner.call
     for _ in range(calls // 2):
         call()
@@ -30,35 +46,62 @@ def time_calls(threads: int, runner: Runner, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def measure(target: tuner.Target, trials: int, workload: tuner.Workload, db: Path) -> Row:
-    result = tuner.tune(workload, target, trials=trials, db=db)
-    oracle, threads = Oracle(workload.fields, seed=1), result.target.threads
-    constants = {name: array for name, array in oracle.inputs.items() if name != "x"}
-    layer = tuner.build(workload, target, db=db, strict=True).bind(**constants)
+def ours(name: str, kernel: tuner.Kernel, oracle: Oracle) -> Runner:
+    layer = kernel.bind(**{name: array for name, array in oracle.inputs.items() if name != "x"})
     x = aligned_copy(oracle.inputs["x"])
     y = layer(x)
+    return Runner(name, lambda: layer(x, out=y))
 
+
+def share_of_roof(workload: tuner.Workload, target: ResolvedTarget, seconds: float) -> str:
+    """Of whichever takes longer: the arithmetic at the FMA peak, or reading each tensor once."""
+    op = workload.fields
+    elements = sum(map(math.prod, (op.inputs() | op.outputs()).values()))
+    roofs = {"FMA": op.flops() / peak_flops(target), "memory": read_seconds(target, elements)}
+    roof = max(roofs, key=roofs.get)
+    return f"{roofs[roof] / seconds:.0%} {roof}"
+
+
+def measure(target: ResolvedTarget, trials: int, workload: tuner.Workload, db: Path) -> Row:
+    result, oracle = (
+        tuner.tune(workload, target, trials=trials, db=db),
+        Oracle(workload.fields, seed=1),
+    )
     runners = [
-        Runner("tuner", lambda: layer(x, out=y)),
-        *cpu_peers(workload, oracle.inputs, threads),
+        ours("tuner", tuner.build(workload, target, db=db, strict=True), oracle),
+        ours(
+            "untuned",
+            tuner.build(workload, target, config=Catalog(workload, target).default),
+            oracle,
+        ),
+        *cpu_peers(workload, oracle.inputs, target.threads),
     ]
     for runner in runners:
         oracle.check({"y": runner.result(runner.call())})
-    seconds = race(runners, partial(time_calls, threads))
-    ratio = min(seconds.get(peer, math.inf) for peer in _PEERS) / seconds["tuner"]
-    pace = (result.trials - result.failures.total()) / result.seconds
-    return ratio, [*(latency(seconds.get(name)) for name in ("tuner", *_PEERS)), f"{pace:.1f}"]
+    seconds = race(runners, partial(time_calls, target.threads))
+    wait_for_quiet()
+    cells = [
+        *(latency(seconds.get(name)) for name in ("tuner", *_PEERS)),
+        share_of_roof(workload, target, seconds["tuner"]),
+        f"{(result.trials - result.failures.total()) / result.seconds:.0f}",
+    ]
+    fastest_peer = min(seconds.get(peer, math.inf) for peer in _PEERS)
+    return Row(fastest_peer / seconds["tuner"], seconds["tuner"] / seconds["untuned"], cells)
 
 
 def main() -> None:
     parser = options(__doc__.splitlines()[0])
-    parser.add_argument("--threads", type=int, default=1)
-    arguments = parser.parse_args()
-    target = tuner.Target("cpu", arguments.threads)
-    print(f"{tuner.devices()[0].name}, {target.threads} threads, {arguments.trials} trials\n")
-    print_tables(
-        arguments, ["tuner", *_PEERS, "trials/s"], partial(measure, target, arguments.trials)
-    )
+    parser.add_argument("--threads", type=int, nargs="+", help="by default one, then all cores")
+    parser.add_argument("--chart", type=Path, help="draw the ratios in this file")
+    arguments, runs = parser.parse_args(), {}
+    for threads in arguments.threads or sorted({1, resolve("cpu").threads}):
+        target = resolve(tuner.Target("cpu", threads))
+        print(f"{target}; {arguments.trials} trials; peak {peak_flops(target) / 1e9:.0f} GFLOP/s\n")
+        columns = ["tuner", *_PEERS, "share of peak", "trials/s"]
+        label = f"{threads} thread{'s' * (threads > 1)}"
+        runs[label] = print_tables(arguments, columns, partial(measure, target, arguments.trials))
+    if arguments.chart:
+        draw(runs, tuner.devices()[0].name, arguments.chart)
 
 
 if __name__ == "__main__":

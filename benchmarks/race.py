@@ -7,6 +7,7 @@ import statistics
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -14,11 +15,14 @@ import tuner
 from benchmarks.peers import Runner
 from tuner.cli.workloads import read_file
 
-Row = tuple[float, Sequence[str]]
-"""The fastest peer's time over ours, and the cells to print."""
-
-_TURNS = 15
+_TURNS = 11
 _TURN_SECONDS = 0.02
+
+
+class Row(NamedTuple):
+    ratio: float  # the fastest peer's time over ours
+    untuned: float  # our time over the default config's
+    cells: Sequence[str]
 
 
 def race(
@@ -46,6 +50,7 @@ def options(description: str) -> argparse.ArgumentParser:
     parser.add_argument("lists", nargs="+", type=Path, help="JSON files of workloads")
     parser.add_argument("--match", default="", help="only the names that this pattern finds")
     parser.add_argument("--trials", type=int, default=200)
+    parser.add_argument("--db", type=Path, help="keep the trials here, and start from those in it")
     return parser
 
 
@@ -53,23 +58,28 @@ def print_tables(
     arguments: argparse.Namespace,
     columns: Sequence[str],
     measure: Callable[[tuner.Workload, Path], Row],
-) -> None:
-    """A Markdown table for each list. `measure` gets a workload, and a log that starts empty."""
+) -> dict[str, dict[str, Row]]:
+    """A Markdown table for each list. `measure` gets a workload, and the log to tune it into."""
+    tables: dict[str, dict[str, Row]] = {}
     with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
         for path in arguments.lists:
             workloads = [w for w in read_file(path) if re.search(arguments.match, str(w))]
             if not workloads:
                 continue
-            _print_row(path.stem, "ratio", *columns)
-            _print_row("---", *["---:"] * (1 + len(columns)))
-            ratios = []
+            _print_row(path.stem, "ratio", "untuned", *columns)
+            _print_row("---", *["---:"] * (2 + len(columns)))
+            rows = tables[path.stem] = {}
             for workload in workloads:
-                ratio, cells = measure(workload, Path(folder) / "benchmark.db")
-                ratios.append(ratio)
-                _print_row(workload, f"{ratio:.2f}", *cells)
-            mean = statistics.geometric_mean(ratios)
-            _print_row("geometric mean", f"**{mean:.2f}**", *[""] * len(columns))
+                row = rows[str(workload)] = measure(
+                    workload, arguments.db or Path(folder) / "log.db"
+                )
+                _print_row(workload, f"{row.ratio:.2f}", f"{row.untuned:.2f}", *row.cells)
+            means = (statistics.geometric_mean(row[i] for row in rows.values()) for i in range(2))
+            _print_row(
+                "geometric mean", *(f"**{mean:.2f}**" for mean in means), *[""] * len(columns)
+            )
             print()
+    return tables
 
 
 def _print_row(*cells: object) -> None:

@@ -21,24 +21,28 @@ def dense(draw):
 
 
 @st.composite
-def convolutions(draw):
+def convolutions(draw, **fixed):
     groups = draw(st.sampled_from([1, 2, 3, 5, 8, 19]))
-    channels = st.sampled_from([1, 1, 2, 3, 4, 8, 9, 20])
+    channels = st.sampled_from(fixed.get("channels", [1, 1, 2, 3, 4, 8, 9, 20]))
     inputs, outputs = groups * draw(channels), groups * draw(channels)
     kernel, dilation = _pair(draw, 1, 5), _pair(draw, 1, 3)
-    padding = [*_pair(draw, 0, 4), *_pair(draw, 0, 4)]
+    padding = fixed.get("padding", [*_pair(draw, 0, 4), *_pair(draw, 0, 4)])
+    kernel, dilation = fixed.get("kernel", kernel), fixed.get("dilation", dilation)
     size = [
         max((kernel[axis] - 1) * dilation[axis] + 1 - sum(padding[axis::2]), 1)
         + draw(st.integers(0, (8, 36)[axis]))
         for axis in range(2)
     ]
-    layout, batch = draw(st.sampled_from(["NCHW", "NHWC"])), draw(st.integers(1, 2))
+    layout, batch = (
+        fixed.get("layout") or draw(st.sampled_from(["NCHW", "NHWC"])),
+        draw(st.integers(1, 2)),
+    )
     return tuner.Workload(
         "group_conv2d",
         input=[batch, inputs, *size] if layout == "NCHW" else [batch, *size, inputs],
         out_channels=outputs,
         kernel=kernel,
-        stride=_pair(draw, 1, 3),
+        stride=fixed.get("stride") or _pair(draw, 1, 3),
         dilation=dilation,
         padding=padding,
         groups=groups,
@@ -62,4 +66,10 @@ def pools(draw):
 
 
 FAMILIES = {"dense": dense(), "conv": convolutions(), "pool": pools()}
-workloads = st.one_of(*FAMILIES.values())
+# Kinds that have a CPU template of their own, and that chance would seldom draw.
+_PLAIN = {"stride": 1, "dilation": [1, 1]}
+CPU_FAMILIES = FAMILIES | {
+    "1x1": convolutions(kernel=[1, 1], padding=[0] * 4, layout="NHWC", **_PLAIN),
+    "3x3": convolutions(kernel=[3, 3], channels=[8, 11, 16, 35], **_PLAIN),
+}
+workloads = st.one_of(*CPU_FAMILIES.values())

@@ -14,6 +14,8 @@ WORKLOADS = [
 def test_kernel_benchmark_checks_and_races_every_peer(tmp_path):
     path = tmp_path / "small.json"
     path.write_text(json.dumps(WORKLOADS))
-    result = run_python("-m", "benchmarks.kernels", path, "--trials", 1)
+    options = ["--threads", 1, "--chart", tmp_path / "chart.svg"]
+    result = run_python("-m", "benchmarks.kernels", path, "--trials", 1, *options)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count(" us ") + result.stdout.count(" ms ") == 4 + 4 + 4 + 3
+    assert "adaptive_max_pool" in (tmp_path / "chart.svg").read_text()

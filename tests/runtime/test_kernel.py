@@ -1,3 +1,5 @@
+import gc
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -69,11 +71,61 @@ def test_bad_array_is_refused_by_name(kernel, inputs, call, message):
         call(kernel, *inputs.values())
 
 
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda layer, x, y: layer(x.astype(np.int32), out=y), "x must be float32"),
+        (lambda layer, x, y: layer(x.astype(">f4"), out=y), "x must be float32"),
+        (lambda layer, x, y: layer(x, x), "takes"),
+        (lambda layer, x, y: layer(x, out=x), "out overlaps x"),
+        (
+            lambda layer, x, y: layer((both := np.vstack([x, y]))[:8], out=both[7:15]),
+            "out overlaps x",
+        ),
+        (lambda layer, x, y: layer(x, out=read_only(y)), "out is read-only"),
+        (lambda layer, x, y: layer(x, out=y.T), "out must be contiguous"),
+        (lambda layer, x, y: layer(x, out=y[:7]), "out must have shape"),
+        (lambda layer, x, y: layer(x, out=y.ravel()), "out must have shape"),
+        (lambda layer, x, y: layer(x, out="text"), "out must be a NumPy array"),
+        (lambda layer, x, y: layer(x, out=y, stream=1), "a stream is for GPU kernels"),
+    ],
+)
+def test_later_calls_are_checked_as_well_as_the_first(kernel, inputs, call, message):
+    layer, x = kernel.bind(weight=inputs["weight"], bias=inputs["bias"]), inputs["x"]
+    y, references = layer(x), sys.getrefcount(x)
+    with pytest.raises(tuner.ArrayError, match=message):
+        call(layer, x, y)
+    assert_right(WORKLOAD, inputs, layer(np.asfortranarray(x)))
+    assert_right(WORKLOAD, inputs, layer(x))
+    gc.collect()
+    assert sys.getrefcount(x) == references
+
+
+def test_neighbouring_arrays_take_the_shortcut(kernel, inputs, monkeypatch):
+    layer = kernel.bind(weight=inputs["weight"], bias=inputs["bias"])
+    x, y = np.stack([inputs["x"], layer(inputs["x"]) * 0])
+    monkeypatch.delattr(tuner.Kernel, "_checked_call")
+    assert layer(x, out=y) is y
+    assert_right(WORKLOAD, inputs, y)
+
+
+def test_narrower_instruction_set_is_a_device_of_its_own(inputs):
+    host = tuner.devices()[0]
+    if not host.offers("sse2") or host.isa == "sse2":
+        pytest.skip("needs an x86 CPU with AVX2")
+    narrow = tuner.Target("cpu", threads=1, isa="sse2")
+    assert tuner.tune(WORKLOAD, narrow, trials=2).config.lanes == 4
+    assert_right(WORKLOAD, inputs, tuner.build(WORKLOAD, narrow, strict=True)(**inputs))
+    assert tuner.best(WORKLOAD, tuner.Target("cpu", threads=1)).source == "default"
+    with pytest.raises(tuner.TargetError, match="does not have neon"):
+        tuner.build(WORKLOAD, tuner.Target("cpu", isa="neon"))
+
+
 def test_threads_may_share_a_kernel_that_has_scratch_memory():
     workload = tuner.Workload("adaptive_avg_pool", input=[4, 64, 30, 50], output_size=7)
     kernel, cases = tuner.build(workload), [random_inputs(workload, seed) for seed in range(4)] * 10
     with ThreadPoolExecutor(4) as pool:
-        for case, y in zip(cases, pool.map(lambda case: kernel(**case), cases), strict=True):
+        for case, y in zip(cases, pool.map(lambda case: kernel(case["x"]), cases), strict=True):
             assert_right(workload, case, y)
 
 
@@ -88,12 +140,12 @@ import os, numpy as np, tuner
 from tuner.runtime.cpu import openmp
 {before}
 kernel = tuner.build(tuner.Workload("dense", m=64, n=512, k=8), tuner.Target("cpu", threads=3))
-x, weight = np.ones((64, 8), np.float32), np.ones((512, 8), np.float32)
 threads = len(os.listdir("/proc/self/task"))
-assert (kernel(x, weight) == 8).all()
+x, kernel = np.ones((64, 8), np.float32), kernel.bind(weight=np.ones((512, 8), np.float32))
+assert (kernel(x) == 8).all() and (kernel(x) == 8).all()
 print(len(os.listdir("/proc/self/task")) - threads, flush=True)
 if not (child := os.fork()):
-    os._exit(int((kernel(x, weight) != 8).any()))
+    os._exit(int((kernel(x) != 8).any() or (kernel(x=x) != 8).any()))
 assert os.waitpid(child, 0)[1] == 0
 """
 

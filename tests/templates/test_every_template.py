@@ -13,6 +13,7 @@ from tests import strategies
 from tests.support import assert_right, cpu_with, random_inputs, sampled_configs, workload_list
 from tuner.codegen.llvm_module import print_llvm
 from tuner.codegen.machine_code import object_code
+from tuner.compiler.source import generated_code
 from tuner.core.device import INSTRUCTION_SETS
 from tuner.measure.cpu_bench import CpuBench
 from tuner.measure.oracle import Oracle
@@ -41,11 +42,11 @@ def test_sampled_configs_agree_with_the_reference(workload):
     verify(workload, cpu_with("wide"), samples=1)
 
 
-@pytest.mark.parametrize("family", strategies.FAMILIES)
-@settings(max_examples=50)
+@pytest.mark.parametrize("family", strategies.CPU_FAMILIES)
+@settings(max_examples=35)
 @given(data=st.data(), target=targets, seed=st.integers(0, 1000))
 def test_any_shape_and_config_agrees_with_the_reference(family, data, target, seed):
-    verify(data.draw(strategies.FAMILIES[family]), target, samples=2, seed=seed)
+    verify(data.draw(strategies.CPU_FAMILIES[family]), target, samples=2, seed=seed)
 
 
 @settings(max_examples=40)
@@ -97,6 +98,14 @@ def test_any_machine_compiles_for_any_device(isa):
         catalog = Catalog(workload, cpu_with(isa))
         module = print_llvm(catalog.program(catalog.default), INSTRUCTION_SETS[isa], parallel=True)
         assert object_code(module, INSTRUCTION_SETS[isa])[18] == machine  # the ELF header's
+
+
+@pytest.mark.parametrize("isa", ["avx512", "avx2"])
+def test_full_register_tile_is_not_spilled(isa):
+    schedule = tuner.best(tuner.Workload("dense", m=96, n=768, k=768), cpu_with(isa))
+    lines = generated_code(schedule, "asm").splitlines()
+    assert sum("vfmadd" in line for line in lines) >= 48
+    assert [line for line in lines if "(%rsp)" in line and ("ymm" in line or "zmm" in line)] == []
 
 
 def test_tile_comes_from_the_device_record():

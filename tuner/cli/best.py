@@ -15,6 +15,7 @@ def best(
     workload: options.Workloads,
     target: options.Target = "cpu",
     threads: options.Threads = None,
+    isa: options.Isa = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail unless it was tuned.")] = False,
     db: options.Db = None,
     json: options.Json = False,
@@ -23,7 +24,7 @@ def best(
     from tuner.cli import output
     from tuner.cli.workloads import is_single
 
-    schedules = look_up_all(workload, tuner.Target(target, threads), db, strict)
+    schedules = look_up_all(workload, tuner.Target(target, threads, isa=isa), db, strict)
     if json:
         output.print_json(
             [schedule.to_dict() for schedule in schedules], is_single(workload, schedules)

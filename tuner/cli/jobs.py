@@ -74,7 +74,9 @@ def submit(
 
     client, name = _client(server), target.device
     # `cpu` and `cuda` mean this machine's. With no GPU here, `cuda` can only mean the service's.
-    if str(name).partition(":")[0] in ("cpu", "cuda"):
+    if name == "cpu" or target.isa:
+        name = resolve(target).device.name
+    elif str(name).partition(":")[0] == "cuda":
         with suppress(tuner.TargetError):
             name = resolve(name).device.name
     descriptions = [workload.to_dict() for workload in workloads]

@@ -19,6 +19,10 @@ Target = Annotated[
 Threads = Annotated[
     int | None, typer.Option("--threads", metavar="N", help="[default: the device's cores]")
 ]
+Isa = Annotated[
+    str | None,
+    typer.Option("--isa", metavar="NAME", help="A narrower instruction set, such as avx2."),
+]
 Db = Annotated[
     str | None,
     typer.Option(

@@ -16,6 +16,7 @@ def show(
     workload: options.Workloads,
     target: options.Target = "cpu",
     threads: options.Threads = None,
+    isa: options.Isa = None,
     code: Annotated[
         str | None,
         typer.Option(
@@ -31,7 +32,7 @@ def show(
     from tuner.cli.workloads import is_single
     from tuner.compiler.source import generated_code
 
-    schedules = look_up_all(workload, tuner.Target(target, threads), db)
+    schedules = look_up_all(workload, tuner.Target(target, threads, isa=isa), db)
     if json:
         descriptions = [
             schedule.to_dict()

@@ -12,6 +12,7 @@ def tune(
     workload: options.Workloads,
     target: options.Target = "cpu",
     threads: options.Threads = None,
+    isa: options.Isa = None,
     trials: Annotated[
         int | None,
         typer.Option(metavar="N", help="Trials for each workload.  [default: 200, without --time]"),
@@ -46,7 +47,7 @@ def tune(
     from tuner.cli.workloads import is_single, read_workloads
     from tuner.search.budget import Budget
 
-    workloads, where = read_workloads(workload), tuner.Target(target, threads)
+    workloads, where = read_workloads(workload), tuner.Target(target, threads, isa=isa)
     time_limit = options.parse_duration("--time", time)
     search = {
         "trials": Budget.starting_now(trials, time_limit).trials,

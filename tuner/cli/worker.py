@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+import tuner
 from tuner.cli import options
 from tuner.core.errors import InputError
 from tuner.core.extras import require_extra
@@ -17,6 +18,7 @@ def worker(
     cpus: Annotated[
         str | None, typer.Option(metavar="LIST", help="Stay on these, as in 0-3,8.")
     ] = None,
+    isa: options.Isa = None,
     broker_ca: options.BrokerCa = None,
 ) -> None:
     """Measure for a service, on this machine's CPU or one of its GPUs."""
@@ -31,7 +33,7 @@ def worker(
     from tuner.measure.worker import Worker
     from tuner.runtime.devices import resolve
 
-    app, resolved = celery_app(broker, broker_ca), resolve(target)
+    app, resolved = celery_app(broker, broker_ca), resolve(tuner.Target(target, isa=isa))
     check_target(resolved)
     check_broker(app)
     start_journal()

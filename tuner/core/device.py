@@ -95,6 +95,11 @@ class Device:
         """Vector registers."""
         return self.instruction_set.registers
 
+    def offers(self, isa: str) -> bool:
+        """Whether this CPU runs code for an instruction set: its own, or a narrower one."""
+        wanted, own = INSTRUCTION_SETS[isa], self.instruction_set
+        return wanted.architecture == own.architecture and wanted.lanes <= own.lanes
+
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 

@@ -3,8 +3,8 @@
 import numbers
 from dataclasses import dataclass, field
 
-from tuner.core.device import Device
-from tuner.core.errors import TargetError
+from tuner.core.device import INSTRUCTION_SETS, Device
+from tuner.core.errors import TargetError, suggest
 
 MAX_THREADS = 1024
 
@@ -13,17 +13,21 @@ MAX_THREADS = 1024
 class Target:
     """`"cpu"` or `"cuda[:N]"` for this machine's own, or a device's name or record.
 
-    A CPU's threads default to its cores. A GPU takes no thread count.
+    A CPU's threads default to its cores. `isa` holds it to a narrower instruction set, which makes
+    it another device. A GPU takes neither.
     """
 
     device: str | Device = "cpu"
     threads: int | None = None
+    isa: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str | Device):
             raise TargetError(
                 f'a target is "cpu", "cuda" or the name of a device, not {self.device!r}'
             )
+        if self.isa not in (None, *INSTRUCTION_SETS):
+            raise TargetError(f"unknown isa {self.isa!r}; {suggest(self.isa, INSTRUCTION_SETS)}")
         if self.threads is None:
             return
         is_whole = isinstance(self.threads, numbers.Integral) and not isinstance(self.threads, bool)

@@ -2,13 +2,14 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 
 from tuner.codegen.program import Program
 from tuner.core.device import Device
 from tuner.core.errors import TargetError, suggest
 from tuner.core.store import Store
 from tuner.core.target import ResolvedTarget, Target, TargetLike
-from tuner.runtime.cpu.host import host_cpu, usable_cores
+from tuner.runtime.cpu.host import host_cpu, is_host, usable_cores
 from tuner.runtime.cpu.module import CpuModule
 from tuner.runtime.cuda.gpu import gpu_for, gpu_number, gpus
 from tuner.runtime.cuda.module import CudaModule
@@ -30,11 +31,14 @@ def resolve(target: TargetLike, log: Store | None = None) -> ResolvedTarget:
     device, ordinal = target.device, None
     if isinstance(device, str):
         device, ordinal = _find(device, log)
+    if target.isa and (device.gpu or not device.offers(target.isa)):
+        raise TargetError(f"{device.name} does not have {target.isa}")
     if device.gpu:
         if target.threads not in (None, 1):
             raise TargetError("threads is for CPUs; a GPU takes no thread count")
         return ResolvedTarget(device, 1, ordinal)
-    cores = usable_cores() if device.name == host_cpu().name else device.cores
+    device = replace(device, isa=target.isa or device.isa)
+    cores = usable_cores() if is_host(device) else device.cores
     return ResolvedTarget(device, target.threads or cores)
 
 

@@ -1,7 +1,7 @@
 """A built kernel: the thing that users call."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,9 @@ from tuner.core.fields import UNKNOWN
 from tuner.core.schedule import Schedule
 from tuner.core.workload import Workload
 from tuner.runtime.arguments import check_names, match_shapes, name_inputs, shape_of_input
-from tuner.runtime.module import Call, Module
+from tuner.runtime.module import Call, Module, Shortcut
+
+_MOST_SHORTCUTS = 64  # each keeps scratch memory
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Kernel:
         self.workload = workload
         self._variants = list(variants)
         self._inputs = workload.fields.inputs()
+        self._shortcuts: dict[Hashable, Shortcut | None] = {}  # by the first input's shape
 
     @property
     def schedule(self) -> Schedule:
@@ -54,7 +57,7 @@ class Kernel:
         self._size(constants)
         bound = copy.copy(self)
         bound._inputs = {name: s for name, s in self._inputs.items() if name not in constants}
-        bound._variants = []
+        bound._variants, bound._shortcuts = [], {}
         for variant in self._variants:
             with variant.module.call(None) as call:
                 arrays = {name: call.input(name, value) for name, value in constants.items()}
@@ -63,6 +66,15 @@ class Kernel:
         return bound
 
     def __call__(self, /, *inputs: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
+        if inputs and len(inputs) == len(self._inputs) and stream is None and not named:
+            shortcut = self._shortcuts.get(getattr(inputs[0], "shape", None))
+            if shortcut and (result := shortcut(inputs, out)) is not None:
+                return result
+        return self._checked_call(inputs, named, out, stream)
+
+    def _checked_call(
+        self, inputs: Sequence[Any], named: dict[str, Any], out: Any, stream: Any
+    ) -> Any:
         given = name_inputs(self.inputs, inputs, named)
         size = self._size(given)
         variant = min(self._variants, key=lambda v: max(v.size, size) / max(min(v.size, size), 1))
@@ -76,12 +88,23 @@ class Kernel:
             }
             call.run(variant.bound | _prepare(call, program, arrays, keep=False) | written, size)
             results = tuple(call.result(written[buffer], outs.get(buffer)) for buffer in written)
+        if inputs:
+            self._remember(arrays[self.inputs[0]].shape, variant, size)
         if out is not None:
             return out
         return results[0] if len(results) == 1 else results
 
     def __repr__(self) -> str:
         return f"<Kernel({', '.join(self.inputs)}): {self.workload}, {self.schedule.source}>"
+
+    def _remember(self, shape: Hashable, variant: Variant, size: int) -> None:
+        """The next call like this one can skip Python's checks."""
+        program = variant.module.program
+        inputs = [program.inputs[name] for name in self._inputs]
+        if shape not in self._shortcuts and not any(p.source in inputs for p in program.packers):
+            if len(self._shortcuts) >= _MOST_SHORTCUTS:
+                self._shortcuts.clear()
+            self._shortcuts[shape] = variant.module.shortcut(variant.bound, inputs, size)
 
     def _size(self, inputs: dict[str, Any]) -> int:
         shapes = {name: shape_of_input(name, value) for name, value in inputs.items()}

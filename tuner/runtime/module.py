@@ -1,6 +1,6 @@
 """What a `Kernel` needs from a program that is loaded on a device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -34,7 +34,17 @@ class Call(Protocol):
         """What the caller gets. `out` is the checked one, or None."""
 
 
+Shortcut = Callable[[tuple[Any, ...], Any], Any]
+"""Takes a call's inputs and its `out`. Returns the result; or, without a word, None if anything
+about them is out of the ordinary."""
+
+
 class Module(Protocol):
     program: Program
 
     def call(self, stream: Any) -> AbstractContextManager[Call]: ...
+
+    def shortcut(
+        self, bound: Mapping[Buffer, Any], inputs: Sequence[Buffer], size: int
+    ) -> Shortcut | None:
+        """A quicker way to call with these inputs, none of which needs packing, if there is one."""

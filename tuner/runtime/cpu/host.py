@@ -4,6 +4,7 @@ import math
 import os
 import platform
 import re
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -36,6 +37,11 @@ def host_runs(isa: str) -> bool:
         return False
     # Every AArch64 CPU has NEON, though not every system reports it.
     return isa == "neon" or all(map(llvm.get_host_cpu_features().get, wanted.features))
+
+
+def is_host(device: Device) -> bool:
+    """Whether a device is this machine's CPU, perhaps held to a narrower instruction set."""
+    return replace(host_cpu(), isa=device.isa).name == device.name and host_runs(device.isa)
 
 
 def allowed_cores() -> dict[int, int]:

@@ -22,4 +22,4 @@ def aligned_copy(array: Array) -> Array:
 
 
 def address_of(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
+    return array.ctypes.data

@@ -1,17 +1,12 @@
 """A program loaded into this process as machine code."""
 
 import ctypes
-import itertools
-import threading
 import time
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import Any
-
-import llvmlite.binding as llvm
 
 from tuner.codegen.llvm_module import pack_symbol, print_llvm
 from tuner.codegen.machine_code import object_code
@@ -21,15 +16,15 @@ from tuner.core.op import Array
 from tuner.core.target import ResolvedTarget
 from tuner.runtime.cpu.call import CpuCall
 from tuner.runtime.cpu.host import host_runs
+from tuner.runtime.cpu.linker import link
 from tuner.runtime.cpu.memory import address_of
-from tuner.runtime.cpu.openmp import may_fork_threads, openmp_symbols
+from tuner.runtime.cpu.openmp import MAY_FORK_THREADS, openmp_symbols
+from tuner.runtime.cpu.shortcut import CpuShortcut
 
 NO_OPENMP = "no OpenMP runtime was found (install libgomp or libomp), so kernels run on one thread"
 
 _ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _REPEAT = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
-_library_numbers = itertools.count()
-_link_lock = threading.Lock()
 
 
 class CpuModule:
@@ -51,8 +46,9 @@ class CpuModule:
         self._threads = target.threads if openmp else 1
         self._table = ctypes.c_int64 * (1 + len(program.buffers) + len(program.sizes))
         symbols = ["run", "repeat", *map(pack_symbol, program.packers)]
-        self._library = _link(object_code(text, device.instruction_set), symbols, openmp or {})
-        self._run = _ENTRY_POINT(self._library["run"])
+        self._library = link(object_code(text, device.instruction_set), symbols, openmp or {})
+        self.address: int = self._library["run"]
+        self._run = _ENTRY_POINT(self.address)
         self._repeat = _REPEAT(self._library["repeat"])
 
     def call(self, stream: Any) -> AbstractContextManager[CpuCall]:
@@ -60,39 +56,29 @@ class CpuModule:
             raise ArrayError("a stream is for GPU kernels, and this one runs on the CPU")
         return self._call
 
+    def shortcut(
+        self, bound: Mapping[Buffer, Array], inputs: Sequence[Buffer], size: int
+    ) -> CpuShortcut | None:
+        return CpuShortcut(self, bound, inputs, size) if len(self.program.outputs) == 1 else None
+
     def pack(self, packer: Packer, source: Array, packed: Array) -> None:
-        table = self._fill({packer.source: source, packer.packed: packed})
+        table = self.table({packer.source: source, packer.packed: packed})
         _ENTRY_POINT(self._library[pack_symbol(packer)])(table)
 
     def run(self, arrays: Mapping[Buffer, Array], size: int = 0) -> None:
-        self._run(self._fill(arrays, size))
+        self._run(self.table(arrays, size))
 
     def time(self, arrays: Mapping[Buffer, Array], calls: int) -> float:
         """Seconds a call, over a native loop of `calls`."""
-        table = self._fill(arrays)
+        table = self.table(arrays)
         start = time.perf_counter()
         self._repeat(table, calls)
         return (time.perf_counter() - start) / calls
 
-    def _fill(self, arrays: Mapping[Buffer, Array], size: int = 0) -> Any:
+    def table(self, arrays: Mapping[Buffer, Array], size: int = 0) -> Any:
+        """What an entry point takes. The caller keeps the arrays alive."""
         return self._table(
-            self._threads if may_fork_threads() else 1,
+            self._threads if MAY_FORK_THREADS else 1,
             *[address_of(arrays[b]) if b in arrays else 0 for b in self.program.buffers],
             *[size] * len(self.program.sizes),
         )
-
-
-def _link(code: bytes, exports: list[str], imports: Mapping[str, int]) -> Any:
-    """The code stays loaded for as long as the result lives."""
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    for name, address in imports.items():
-        builder.import_symbol(name, address)
-    for name in exports:
-        builder.export_symbol(name)
-    with _link_lock:
-        return builder.link(_jit(), f"kernel{next(_library_numbers)}")
-
-
-@cache
-def _jit() -> Any:
-    return llvm.create_lljit_compiler()

@@ -8,11 +8,13 @@ from functools import cache
 from pathlib import Path
 
 from tuner.codegen.llvm_module import OPENMP_SYMBOLS
+from tuner.runtime.cpu.linker import addresses_in
 
 _SYSTEM_LIBRARIES = ("libgomp.so.1", "libomp.so.5", "libomp.so", "libiomp5.so", "libomp.dylib")
 _LOADED_LIBRARY = re.compile(r"/.*/lib(?:gomp|omp|iomp5)[-.][^/\n]*$", re.MULTILINE)
 
-_is_safe = True
+# False in a forked child: GNU OpenMP would wait for good on threads that it no longer has.
+MAY_FORK_THREADS = ctypes.c_bool(True)
 
 
 @cache
@@ -24,17 +26,8 @@ def openmp_symbols() -> dict[str, int] | None:
     """
     for name in (*_loaded_libraries(), *_SYSTEM_LIBRARIES):
         with suppress(OSError, AttributeError):
-            library = ctypes.CDLL(name)
-            addresses = (ctypes.cast(library[symbol], ctypes.c_void_p) for symbol in OPENMP_SYMBOLS)
-            return {
-                s: address.value or 0 for s, address in zip(OPENMP_SYMBOLS, addresses, strict=True)
-            }
+            return addresses_in(ctypes.CDLL(name), OPENMP_SYMBOLS)
     return None
-
-
-def may_fork_threads() -> bool:
-    """False in a forked child: GNU OpenMP would wait for good on threads that it no longer has."""
-    return _is_safe
 
 
 def _loaded_libraries() -> list[str]:
@@ -47,8 +40,7 @@ def _loaded_libraries() -> list[str]:
 
 
 def _after_fork() -> None:
-    global _is_safe
-    _is_safe = not _loaded_libraries()
+    MAY_FORK_THREADS.value = not _loaded_libraries()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -42,6 +42,9 @@ class CudaModule:
             yield call
             call.end()
 
+    def shortcut(self, bound: object, inputs: object, size: int) -> None:
+        return None
+
     def launch(
         self,
         addresses: Mapping[Buffer, int],

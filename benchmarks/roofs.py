@@ -1,0 +1,47 @@
+"""The most that this CPU can do: multiply-adds, and reading memory. Both are measured."""
+
+from tuner.codegen.builder import Builder
+from tuner.codegen.expressions import constant, fma
+from tuner.core.target import ResolvedTarget
+from tuner.runtime.cpu.memory import aligned_empty
+from tuner.runtime.cpu.module import CpuModule
+
+_CHAINS = 12  # independent sums, to fill the pipelines
+_STEPS = 100_000
+
+
+def peak_flops(target: ResolvedTarget) -> float:
+    lanes = target.device.lanes
+    k = Builder({"x": (_CHAINS, lanes)}, {"y": (target.threads, _CHAINS, lanes)})
+    for (part,) in k.parallel(target.threads):
+        sums, factor = (
+            k.tile(_CHAINS, fill=constant(0, lanes)),
+            k.let(k["x"].load(0, 0, lanes=lanes)),
+        )
+        for (i,) in sums:
+            sums[i] = k["x"].load(i, 0, lanes=lanes)
+        for _ in k.range(_STEPS, unroll=4):
+            for (i,) in sums:
+                sums[i] = fma(factor, factor, sums[i])
+        for (i,) in sums:
+            k["y"][part, i, 0] = sums[i]
+    return 2 * lanes * _CHAINS * _STEPS * target.threads / _fastest(k, target, calls=10)
+
+
+def read_seconds(target: ResolvedTarget, elements: int) -> float:
+    """The time merely to read so many floats, from whichever cache they fit in."""
+    lanes = target.device.lanes
+    share = -(-elements // (target.threads * lanes))
+    k = Builder({"x": (target.threads, share, lanes)}, {})
+    for (part,) in k.parallel(target.threads):
+        for i in k.range(share, unroll=8):
+            k.let(k["x"].load(part, i, 0, lanes=lanes))
+    return _fastest(k, target, calls=max(2**25 // elements, 2))
+
+
+def _fastest(k: Builder, target: ResolvedTarget, calls: int) -> float:
+    module = CpuModule(k.finish(), target)
+    arrays = {buffer: aligned_empty(buffer.extents()) for buffer in module.program.buffers}
+    for array in arrays.values():
+        array.fill(1)
+    return min(module.time(arrays, calls) for _ in range(7))

@@ -1,0 +1,73 @@
+"""NEON code, cross-compiled and run under qemu-user."""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tuner
+from tests.support import cpu_with, require, sampled_configs
+from tuner.codegen.llvm_module import print_llvm
+from tuner.codegen.machine_code import object_code
+from tuner.measure.guarded import poison
+from tuner.measure.oracle import Oracle
+from tuner.templates.catalog import Catalog
+from tuner.templates.registry import template_versions
+
+CONV = {"op": "group_conv2d", "kernel": 3, "padding": 1, "bias": True}
+WORKLOADS = [
+    {"op": "dense", "m": 13, "n": 37, "k": 201, "bias": True, "activation": "gelu"},
+    CONV
+    | {
+        "input": [1, 9, 11, 20],
+        "out_channels": 18,
+        "groups": 2,
+        "layout": "NHWC",
+        "activation": "silu",
+    },
+    CONV | {"input": [1, 7, 9, 14], "out_channels": 14, "groups": 7, "layout": "NHWC", "stride": 2},
+    CONV
+    | {"input": [1, 5, 5, 12], "out_channels": 22, "layout": "NHWC", "kernel": 1, "padding": 0},
+    CONV
+    | {"input": [2, 6, 9, 19], "out_channels": 9, "groups": 3, "stride": 2, "activation": "relu6"},
+    {"op": "adaptive_max_pool", "input": [1, 13, 13, 23], "output_size": 4, "layout": "NHWC"},
+    {"op": "adaptive_avg_pool", "input": [1, 3, 9, 11, 37], "output_size": [2, 3, 4]},
+]
+NEON = cpu_with("neon")
+
+
+def test_workloads_reach_every_template():
+    catalogs = (Catalog(tuner.Workload.from_dict(workload), NEON) for workload in WORKLOADS)
+    built_in = {name for name in template_versions("cpu") if name.startswith("cpu_")}
+    assert {name for catalog in catalogs for name in catalog.templates} == built_in
+
+
+@pytest.mark.parametrize("workload", list(map(tuner.Workload.from_dict, WORKLOADS)), ids=str)
+def test_neon_kernel_agrees_with_the_reference(workload, tmp_path):
+    require("aarch64-linux-gnu-gcc")
+    require("qemu-aarch64")
+    catalog, oracle, isa = (
+        Catalog(workload, NEON),
+        Oracle(workload.fields),
+        NEON.device.instruction_set,
+    )
+    link = [
+        "aarch64-linux-gnu-gcc",
+        "-static",
+        Path(__file__).with_name("run_kernel.c"),
+        "kernel.o",
+    ]
+    for config in sampled_configs(catalog, samples=3):
+        program = catalog.program(config)
+        (tmp_path / "kernel.o").write_bytes(
+            object_code(print_llvm(program, isa, parallel=False), isa)
+        )
+        for buffer in program.buffers:
+            poison(blank := np.empty(buffer.extents(), np.float32))
+            oracle.inputs.get(buffer.name, blank).tofile(tmp_path / buffer.name)
+        subprocess.run(link, cwd=tmp_path, check=True)
+        subprocess.run(
+            ["qemu-aarch64", "a.out", *(b.name for b in program.buffers)], cwd=tmp_path, check=True
+        )
+        oracle.check({"y": np.fromfile(tmp_path / "y", np.float32).reshape(oracle.shapes["y"])})

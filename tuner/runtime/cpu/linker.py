@@ -1,0 +1,33 @@
+"""Loads machine code into this process."""
+
+import ctypes
+import itertools
+import threading
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+_library_numbers = itertools.count()
+_lock = threading.Lock()
+
+
+def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> Any:
+    """Maps each export to its address. The code stays loaded for as long as the result lives."""
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name, address in imports.items():
+        builder.import_symbol(name, address)
+    for name in exports:
+        builder.export_symbol(name)
+    with _lock:
+        return builder.link(_jit(), f"kernel{next(_library_numbers)}")
+
+
+def addresses_in(library: ctypes.CDLL, symbols: Iterable[str]) -> dict[str, int]:
+    return {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in symbols}
+
+
+@cache
+def _jit() -> Any:
+    return llvm.create_lljit_compiler()

@@ -20,6 +20,7 @@ from tuner.measure.bench import Report, Timer
 from tuner.measure.cpu_bench import CpuBench
 from tuner.measure.cuda_bench import CudaBench
 from tuner.measure.oracle import Oracle, WrongResultError
+from tuner.measure.pinning import spread_threads
 from tuner.templates.catalog import Catalog
 
 _SAMPLE_SECONDS = 1e-3  # long enough to hide the clock and the call into the native loop
@@ -65,6 +66,8 @@ class Session:
         """Build, verify and warm up a candidate. Returns its number, and the compiler's report."""
         program = self._program(json.dumps(config))
         timer, most = self._bench.load(program), self._bench.most_calls
+        if self._catalog.target.threads > 1:
+            spread_threads()
         calls, seconds = 1, timer(1)
         while calls * seconds < _SAMPLE_SECONDS / 2 and calls < most:
             calls = min(math.ceil(_SAMPLE_SECONDS / max(seconds, 1e-9)), most)

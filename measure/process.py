@@ -9,12 +9,12 @@ import tempfile
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from tuner.core.errors import TuningError
 from tuner.core.trial import Status
 from tuner.measure.lifetime import helper_command
+from tuner.measure.pinning import pin_process
 
 _LONGEST_WAIT = 1e6  # seconds; the system call takes little more
 # BLAS computes only the reference, and its idle threads would spin through the timing.
@@ -61,10 +61,7 @@ class ChildProcess:
         return answer["result"]
 
     def pin(self, cpus: Collection[int]) -> None:
-        """Keep all of the child's threads on these CPUs."""
-        with suppress(OSError):
-            for thread in Path(f"/proc/{self._process.pid}/task").iterdir():
-                os.sched_setaffinity(int(thread.name), cpus)
+        pin_process(self._process.pid, cpus)
 
     def close(self) -> None:
         with self._process, self._output:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from tuner.core.fields import Size, known
+
 FLOAT_BYTES = 4
 
 
@@ -40,3 +42,8 @@ def nearest(values: Iterable[int], wanted: float) -> int:
 def filled(extent: int, size: int) -> float:
     """The share of whole pieces of `size` that an extent fills."""
     return extent / round_up(extent, size)
+
+
+def planned(size: Size) -> int:
+    """A batch size to plan for, where it may be empty."""
+    return max(known((size,))[0], 1)

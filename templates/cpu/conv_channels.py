@@ -17,7 +17,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from tuner.codegen.builder import Builder
-from tuner.core.fields import known
 from tuner.core.space import Config
 from tuner.ops.group_conv2d import GroupConv2d
 from tuner.templates.cpu.blocking import (
@@ -38,7 +37,7 @@ from tuner.templates.cpu.conv_channels_kernel import (
 from tuner.templates.cpu.conv_tiling import ChannelTiling, interior_tiles
 from tuner.templates.cpu.microkernel import registers_needed
 from tuner.templates.registry import register_template
-from tuner.templates.sizes import FLOAT_BYTES, count, even_sizes, filled, nearest, round_up
+from tuner.templates.sizes import FLOAT_BYTES, count, even_sizes, filled, nearest, planned, round_up
 from tuner.templates.template import Knob, Template
 
 
@@ -90,30 +89,13 @@ class CpuConvChannels(Template[GroupConv2d]):
     def default(self) -> Mapping[str, Any]:
         """The valid register tile that does the most work for each load."""
         op, knobs = self.op, self.knobs()
-        rows = (
-            op.out_size[0] / self.threads if known(op.input)[0] < self.threads else op.out_size[0]
-        )
-        row_bytes = op.in_size[1] * op.in_channels * op.stride[0] * FLOAT_BYTES
-        weights_stay = op.out_channels * op.terms() * FLOAT_BYTES <= self.device.l2 / 4
+        lanes = narrowest_covering(knobs["lanes"], self._vector_extent())
+        fixed = {"lanes": lanes, "unroll": 1, **self._default_blocks(knobs)}
+        fixed["prefetch"] = "input" if op.channels_last and op.group_inputs in (2, 4) else "none"
         # Pixels a multiple of 4 KiB apart all fall in one set of L1.
         collides = op.in_channels % 1024 == 0 and op.groups > 1 and op.group_inputs >= 16
-        blocks = {
-            "lanes": narrowest_covering(knobs["lanes"], self._vector_extent()),
-            "unroll": 1,
-            "prefetch": "input" if op.channels_last and op.group_inputs in (2, 4) else "none",
-            "row_block": nearest(
-                knobs["row_block"].values,
-                min(rows, self.device.l2 / 4 / row_bytes)
-                if weights_stay or not op.channels_last
-                else rows,
-            ),
-            "group_block": op.groups,
-            "output_block": op.group_outputs,
-            "outer": "channels",
-            "split": knobs["split"].values[0],
-        }
         candidates = (
-            Config(blocks, pixels=pixels, vectors=vectors, taps=taps, stage=stage)
+            Config(fixed, pixels=pixels, vectors=vectors, taps=taps, stage=stage)
             for stage in ([True, False] if not op.channels_last or collides else [False])
             for pixels in knobs["pixels"].values
             for vectors in knobs["vectors"].values
@@ -140,7 +122,23 @@ class CpuConvChannels(Template[GroupConv2d]):
         }
 
     def kernel(self, k: Builder, config: Config) -> None:
-        ChannelsKernel(k, self.op, config, self._tiling(config), self.threads).write()
+        tiling = self._tiling(config)
+        most_sums = self.device.registers - registers_needed(0, *self._operands(config, tiling))
+        ChannelsKernel(k, self.op, config, tiling, self.threads, most_sums).write()
+
+    def _default_blocks(self, knobs: Mapping[str, Knob]) -> dict[str, Any]:
+        """Small weights stay in L2 as bands of rows go by; large ones are each read only once."""
+        op, rows, room = self.op, self.op.out_size[0], self.device.l2 / 4
+        blocks = {"group_block": op.groups, "output_block": op.group_outputs, "outer": "channels"}
+        blocks["split"] = knobs["split"].values[0]
+        if op.out_channels * op.terms() * FLOAT_BYTES <= room:
+            row_bytes = op.in_size[1] * op.in_channels * op.stride[0] * FLOAT_BYTES
+            rows = int(min(count(rows, self.threads), room / row_bytes))
+        elif op.groups >= self.threads:
+            blocks |= {"group_block": 1} | ({"split": "groups"} if op.groups > 1 else {})
+        else:
+            rows = count(rows, self.threads)
+        return blocks | {"row_block": nearest(knobs["row_block"].values, rows)}
 
     def _tiling(self, config: Config) -> ChannelTiling:
         may_span = self.op.channels_last or config.stage
@@ -148,7 +146,7 @@ class CpuConvChannels(Template[GroupConv2d]):
 
     def _extents(self) -> tuple[int, ...]:
         op = self.op
-        return max(known(op.input)[0], 1), op.out_size[0], op.groups, op.group_outputs
+        return planned(op.input[0]), op.out_size[0], op.groups, op.group_outputs
 
     def _vector_extent(self) -> int:
         """How many neighbouring output channels the vectors of one tile could cover."""

@@ -19,7 +19,15 @@ from tuner.templates.cpu.conv_tiling import (
     rolled_column_tiles,
     taps_inside,
 )
-from tuner.templates.cpu.microkernel import LINE, Product, multiply_add, transpose
+from tuner.templates.cpu.microkernel import (
+    LINE,
+    Product,
+    add_copies,
+    copies_of,
+    copy_transposed,
+    multiply_add,
+    transpose,
+)
 from tuner.templates.sizes import count, round_up
 
 _MOST_LINES = 16  # fetched ahead at once
@@ -42,10 +50,17 @@ class _Channels(NamedTuple):
 
 class ChannelsKernel:
     def __init__(
-        self, k: Builder, op: GroupConv2d, config: Config, tiling: ChannelTiling, threads: int
+        self,
+        k: Builder,
+        op: GroupConv2d,
+        config: Config,
+        tiling: ChannelTiling,
+        threads: int,
+        most_sums: int,
     ) -> None:
         self.k, self.op, self.config, self.tiling = k, op, config, tiling
         self.x, self.y = (k[name].permute(*map(op.layout.index, "NHWC")) for name in "xy")
+        self.most_sums = most_sums
         self.weight = pack_weight(k, op, tiling, config.lanes)
         if config.stage:
             self.staged = k.scratch("staged", threads, *staged_shape(op, config, tiling))
@@ -94,18 +109,19 @@ class ChannelsKernel:
         bottom = minimum(first + (rows[1] - 1) * op.stride[0] + op.span[0], op.in_size[0])
         staged = self.staged.part(k.thread).at(0 - top, 0, 0)
         for row in k.range(top, bottom, name="row"):
-            for column, width in k.tiles(op.in_size[1], 1 if op.channels_last else lanes):
-                for channel, depth in k.tiles(channels, lanes):
-                    source, copy = x.at(row, column, channel), staged.at(row, column, channel)
-                    if op.channels_last:
-                        pixels = [source.load(0, 0, 0, lanes=lanes, active=depth)]
-                    else:
-                        lines = [
-                            source.load(0, 0, c, lanes=lanes, active=width) for c in range(depth)
-                        ]
-                        pixels = transpose(k, lines)
-                    for pixel in range(width):
-                        copy.store(0, pixel, 0, value=pixels[pixel], active=depth)
+            if not op.channels_last:
+                copy_transposed(
+                    k, x.part(row).permute(1, 0), staged.part(row), (channels, op.in_size[1]), lanes
+                )
+                continue
+            for column in k.range(op.in_size[1], name="column"):
+                source, copy = x.part(row, column), staged.part(row, column)
+                for channel, active in k.tiles(channels, lanes):
+                    copy.store(
+                        channel,
+                        value=source.load(channel, lanes=lanes, active=active),
+                        active=active,
+                    )
         return staged
 
     def _tile(self, image: Index, row: Index, columns: Columns, channels: _Channels) -> None:
@@ -120,13 +136,16 @@ class ChannelsKernel:
             bias = k["bias"].load(first + starts[v], lanes=lanes, active=widths[v])
             tile[p, v] = tile[0, v] if p else bias
 
+        most = min(self.most_sums // math.prod(tile.shape), op.kernel[1] if self.config.taps else 1)
+        copies = copies_of(k, tile, most)  # each takes some of the taps
         top = k.let(row * op.stride[0] - op.padding[0], "top")
         left = k.let(columns.start * op.stride[1] - op.padding[1], "left")
         panel = self.weight.part(group // tiling.groups, output // tiling.outputs)
         for tap_row in k.range(*taps_inside(op, 0, top), name="tap_row"):
             self._prefetch(image, row, columns, channels, tap_row, panel)
             x = channels.x.part(top + tap_row * op.dilation[0]).at(left, 0)
-            self._kernel_row(tile, columns, left, widths, x, panel.part(tap_row))
+            self._kernel_row(copies, columns, left, widths, x, panel.part(tap_row))
+        add_copies(copies)
 
         y = self.y.part(image, row).at(columns.start, first)
         for v, (start, width) in enumerate(zip(starts, widths, strict=True)):
@@ -172,7 +191,7 @@ class ChannelsKernel:
 
     def _kernel_row(
         self,
-        tile: Tile,
+        copies: Sequence[Tile],
         columns: Columns,
         left: Index,
         widths: list[int],
@@ -188,7 +207,7 @@ class ChannelsKernel:
             ):
                 reads = [(p, 0, p * stride) for p in range(columns.pixels)]
                 self._sum_inputs(
-                    tile, [reads], widths, x.at(tap * dilation, 0), weight.at(0, tap, 0)
+                    copies, [reads], widths, x.at(tap * dilation, 0), weight.at(0, tap, 0)
                 )
             return
         runs = [
@@ -201,11 +220,11 @@ class ChannelsKernel:
             ]
             for first in range(0, width, config.taps)
         ]
-        self._sum_inputs(tile, runs, widths, x, weight)
+        self._sum_inputs(copies, runs, widths, x, weight)
 
     def _sum_inputs(
         self,
-        tile: Tile,
+        copies: Sequence[Tile],
         runs: Sequence[Sequence[tuple[int, int, int]]],
         widths: list[int],
         x: Tensor,
@@ -225,7 +244,7 @@ class ChannelsKernel:
                     for v in vectors
                 }
                 products = [
-                    Product(tile[p, v], inputs[column], weights[tap, v])
+                    Product(copies[tap % len(copies)][p, v], inputs[column], weights[tap, v])
                     for p, tap, column in sorted(reads, key=lambda read: read[2])
                     for v in vectors
                 ]

@@ -15,7 +15,6 @@ from typing import Any
 from tuner.codegen.builder import Builder
 from tuner.codegen.expressions import Expr, Index, broadcast, constant, shuffle
 from tuner.codegen.tensor import Tensor
-from tuner.core.fields import known
 from tuner.core.space import Config
 from tuner.ops.group_conv2d import GroupConv2d
 from tuner.templates.activation import activate
@@ -32,7 +31,7 @@ from tuner.templates.cpu.blocking import (
 )
 from tuner.templates.cpu.microkernel import Product, multiply_add, registers_needed
 from tuner.templates.registry import register_template
-from tuner.templates.sizes import FLOAT_BYTES, count, even_sizes, filled, nearest, round_up
+from tuner.templates.sizes import FLOAT_BYTES, count, even_sizes, filled, nearest, planned, round_up
 from tuner.templates.template import Knob, Template
 
 _SPLITS = ("batch", "groups", "rows")
@@ -102,7 +101,7 @@ class CpuConvPixels(Template[GroupConv2d]):
 
     def features(self, config: Config) -> Mapping[str, float]:
         op = self.op
-        images = max(known(op.input)[0], 1) * op.groups
+        images = planned(op.input[0]) * op.groups
         blocks = [(images, 1), (op.out_size[0], round_up(config.row_block, config.rows))]
         return {
             "accumulators": config.outputs * config.rows * config.vectors,

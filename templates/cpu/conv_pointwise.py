@@ -4,10 +4,10 @@ import math
 
 from tuner.codegen.builder import Builder
 from tuner.codegen.expressions import Index
-from tuner.core.fields import known
 from tuner.ops.group_conv2d import GroupConv2d
 from tuner.templates.cpu.matmul import MatmulTemplate, Sizes
 from tuner.templates.registry import register_template
+from tuner.templates.sizes import planned
 
 
 @register_template
@@ -24,7 +24,7 @@ class CpuConvPointwise(MatmulTemplate[GroupConv2d]):
 
     def product(self) -> Sizes:
         op = self.op
-        pixels = max(known(op.input)[0], 1) * math.prod(op.in_size)
+        pixels = planned(op.input[0]) * math.prod(op.in_size)
         return Sizes(op.groups, pixels, op.group_outputs, op.group_inputs)
 
     def rows(self, k: Builder) -> Index:

@@ -2,10 +2,10 @@
 
 from tuner.codegen.builder import Builder
 from tuner.codegen.expressions import Index
-from tuner.core.fields import known
 from tuner.ops.dense import Dense
 from tuner.templates.cpu.matmul import MatmulTemplate, Sizes
 from tuner.templates.registry import register_template
+from tuner.templates.sizes import planned
 
 
 @register_template
@@ -14,7 +14,7 @@ class CpuDense(MatmulTemplate[Dense]):
     ops = ("dense",)
 
     def product(self) -> Sizes:
-        return Sizes(1, max(known((self.op.m,))[0], 1), self.op.n, self.op.k)
+        return Sizes(1, planned(self.op.m), self.op.n, self.op.k)
 
     def rows(self, k: Builder) -> Index:
         return k["x"].shape[0]

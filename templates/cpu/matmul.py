@@ -113,7 +113,8 @@ class MatmulTemplate(Template[Weighted]):
                 knobs["row_block"].values, min(m / self.threads, 128) if splits_rows else 128
             ),
             "column_block": nearest(
-                knobs["column_block"].values, n if splits_rows else n * groups / self.threads
+                knobs["column_block"].values,
+                n if splits_rows or self.threads == 1 else n * groups / self.threads / 4,
             ),
             "outer": "columns",
             "split": "rows" if splits_rows else "columns",

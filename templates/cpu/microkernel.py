@@ -1,13 +1,16 @@
 """The register-level steps that CPU templates share."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tuner.codegen.builder import Builder, Tile
-from tuner.codegen.expressions import Expr, Index, Var, broadcast, fma, shuffle
+from tuner.codegen.expressions import Expr, Index, Var, broadcast, constant, fma, shuffle
 from tuner.codegen.tensor import Tensor
 
 LINE = 16  # values in a cache line
+_IN_FLIGHT = 8  # multiply-adds: two a cycle, of four cycles each
+_FEWEST_REGISTERS = 12  # for sums, on any CPU
 
 
 class Product(NamedTuple):
@@ -37,12 +40,28 @@ def multiply_panel(
 ) -> None:
     """tile[row, vector] += x[row, :depth] @ panel[:depth, vector], fetching the panel ahead."""
     lanes, (rows, vectors) = tile[0, 0].type.lanes, tile.shape
-    for step in k.range(depth, unroll=unroll, name="step"):
+    copies = copies_of(k, tile, most=min(unroll, _FEWEST_REGISTERS // (rows * vectors)))
+    for trip, step in enumerate(k.range(depth, unroll=unroll, name="step")):
         for offset in range(0, vectors * lanes, LINE) if prefetch else ():
             panel.prefetch(step + prefetch, offset)
         inputs = [broadcast(x[i, step], lanes) for i in range(rows)]
         weights = [panel.load(step, v * lanes, lanes=lanes) for v in range(vectors)]
-        multiply_add(k, [Product(tile[i, v], inputs[i], weights[v]) for i, v in tile])
+        sums = copies[trip % len(copies)]
+        multiply_add(k, [Product(sums[i, v], inputs[i], weights[v]) for i, v in tile])
+    add_copies(copies)
+
+
+def copies_of(k: Builder, tile: Tile, most: int) -> list[Tile]:
+    """A tile, and zeroed ones for it to take turns with if it has too few sums to hide latency."""
+    wanted = min(-(-_IN_FLIGHT // math.prod(tile.shape)), most)
+    zero = constant(0, tile[next(iter(tile))].type.lanes)
+    return [tile, *(k.tile(*tile.shape, fill=zero) for _ in range(1, wanted))]
+
+
+def add_copies(copies: Sequence[Tile]) -> None:
+    for copy in copies[1:]:
+        for cell in copy:
+            copies[0][cell] += copy[cell]
 
 
 def registers_needed(totals: int, lefts: int, rights: int) -> int:
@@ -65,6 +84,20 @@ def transpose(k: Builder, rows: Sequence[Expr]) -> list[Expr]:
             vectors[top + distance] = k.let(shuffle(lower, *pair), "row")
         distance *= 2
     return [vectors[number] for number in range(lanes)]
+
+
+def copy_transposed(
+    k: Builder, source: Tensor, copy: Tensor, shape: tuple[int, int], lanes: int
+) -> None:
+    """copy[j, i] = source[i, j], for a source of `shape`. Both run along their last axis."""
+    for j, width in k.tiles(shape[1], lanes, name="j"):
+        for i, height in k.tiles(shape[0], lanes):
+            square, result = source.at(i, j), copy.at(j, i)
+            lines = transpose(
+                k, [square.load(row, 0, lanes=lanes, active=width) for row in range(height)]
+            )
+            for row in range(width):
+                result.store(row, 0, value=lines[row], active=height)
 
 
 def reduce_lanes(

@@ -15,7 +15,6 @@ from typing import Any
 from tuner.codegen.builder import Builder
 from tuner.codegen.expressions import Index, equal, minimum
 from tuner.codegen.tensor import Tensor
-from tuner.core.fields import known
 from tuner.core.space import Config
 from tuner.templates.cpu.blocking import (
     Blocks,
@@ -27,7 +26,7 @@ from tuner.templates.cpu.blocking import (
 )
 from tuner.templates.pooling import PoolTemplate
 from tuner.templates.registry import register_template
-from tuner.templates.sizes import count, even_sizes, filled, nearest, round_up
+from tuner.templates.sizes import count, even_sizes, filled, nearest, planned, round_up
 from tuner.templates.template import Knob
 
 _STREAMS = 16  # runs of memory that a hardware prefetcher follows at once
@@ -64,7 +63,7 @@ class CpuPoolChannels(PoolTemplate):
         vectors = nearest(knobs["vectors"].values, 8 if self.is_max else 12)
         is_one_pass = vectors * lanes >= channels
         rows = height.lengths[-1] if is_one_pass else _STREAMS / width.lengths[-1]
-        tasks = max(known(self.op.input)[0], 1) * depth.windows * height.windows
+        tasks = planned(self.op.input[0]) * depth.windows * height.windows
         return {
             "lanes": lanes,
             "vectors": vectors,
@@ -80,7 +79,7 @@ class CpuPoolChannels(PoolTemplate):
     def features(self, config: Config) -> Mapping[str, float]:
         (depth, height, width), tile = self.axes(), config.vectors * config.lanes
         blocks = [
-            (max(known(self.op.input)[0], 1) * depth.windows * height.windows, 1),
+            (planned(self.op.input[0]) * depth.windows * height.windows, 1),
             (width.windows, config.window_block),
             (self.op.channels, round_up(config.channel_block, tile)),
         ]

@@ -17,13 +17,12 @@ from typing import Any
 
 from tuner.codegen.builder import Builder
 from tuner.core.device import WARP
-from tuner.core.fields import known
 from tuner.core.space import Config
 from tuner.ops.group_conv2d import GroupConv2d
 from tuner.templates.cuda.conv_tiled_kernel import AXES, TiledKernel, Tiling
 from tuner.templates.cuda.resources import Resources
 from tuner.templates.registry import register_template
-from tuner.templates.sizes import count, even_sizes, filled
+from tuner.templates.sizes import count, even_sizes, filled, planned
 from tuner.templates.template import Knob, Template
 
 _MOST_THREADS = (4, 16, 32, 16, 32)
@@ -99,7 +98,7 @@ class CudaConvTiled(Template[GroupConv2d]):
     @cached_property
     def _extents(self) -> tuple[int, ...]:
         op = self.op
-        return max(known(op.input)[0], 1), op.groups, op.group_outputs, *op.out_size
+        return planned(op.input[0]), op.groups, op.group_outputs, *op.out_size
 
     def _resources(self, tiling: Tiling) -> Resources:
         images, groups, outputs, rows, columns = (split.tile for split in tiling.splits)

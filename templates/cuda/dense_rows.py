@@ -14,13 +14,12 @@ from typing import Any
 from tuner.codegen.builder import Builder
 from tuner.codegen.expressions import ceil_div, equal, fma, minimum
 from tuner.core.device import WARP
-from tuner.core.fields import known
 from tuner.core.space import Config
 from tuner.ops.dense import Dense
 from tuner.templates.cuda.parts import below, finish, lanes_of, reduce_in_warp, vector_widths
 from tuner.templates.cuda.resources import Resources
 from tuner.templates.registry import register_template
-from tuner.templates.sizes import count, even_sizes, nearest, powers_of_two
+from tuner.templates.sizes import count, even_sizes, nearest, planned, powers_of_two
 from tuner.templates.template import Knob, Template
 
 _FEW_ROWS = 32
@@ -33,19 +32,17 @@ class CudaDenseRows(Template[Dense]):
     kind = "cuda"
     any_size = True
 
-    @property
-    def m(self) -> int:
-        return max(known((self.op.m,))[0], 1)
-
     def applies(self) -> bool:
-        return self.m <= _FEW_ROWS
+        return planned(self.op.m) <= _FEW_ROWS
 
     def preference(self) -> int:
-        return 1 if self.m <= 8 else -1
+        return 1 if planned(self.op.m) <= 8 else -1
 
     def knobs(self) -> Mapping[str, Knob]:
         return {
-            "rows": Knob("rows of a thread's register tile", even_sizes(self.m, (1, 2, 4, 8))),
+            "rows": Knob(
+                "rows of a thread's register tile", even_sizes(planned(self.op.m), (1, 2, 4, 8))
+            ),
             "columns": Knob(
                 "columns of a thread's register tile", powers_of_two(1, min(self.op.n, 4))
             ),
@@ -61,7 +58,7 @@ class CudaDenseRows(Template[Dense]):
         return self._resources(config).violation(self.device)
 
     def default(self) -> Mapping[str, Any]:
-        knobs, columns = self.knobs(), 1 if self.m == 1 else min(self.op.n, 2)
+        knobs, columns = self.knobs(), 1 if planned(self.op.m) == 1 else min(self.op.n, 2)
         warps = nearest(knobs["warps"].values, 16 * self.device.cores * columns / self.op.n)
         return {
             "rows": knobs["rows"].values[-1],
@@ -69,7 +66,7 @@ class CudaDenseRows(Template[Dense]):
             "warps": warps,
             "teams": max(4 // warps, 1),
             "lanes": knobs["lanes"].values[-1],
-            "unroll": 4 if self.m <= 2 else 1,
+            "unroll": 4 if planned(self.op.m) <= 2 else 1,
         }
 
     def features(self, config: Config) -> Mapping[str, float]:
@@ -118,7 +115,8 @@ class CudaDenseRows(Template[Dense]):
     def _resources(self, config: Config) -> Resources:
         cells = config.rows * config.columns
         return Resources(
-            blocks=count(self.m, config.rows) * count(self.op.n, config.teams * config.columns),
+            blocks=count(planned(self.op.m), config.rows)
+            * count(self.op.n, config.teams * config.columns),
             threads=config.teams * config.warps * WARP,
             values=cells + (config.rows + config.columns) * (config.lanes + 2),
             shared=config.teams * cells * config.warps,

@@ -27,13 +27,12 @@ from tuner.codegen.expressions import (
 )
 from tuner.codegen.tensor import Tensor
 from tuner.core.device import WARP
-from tuner.core.fields import known
 from tuner.core.space import Config
 from tuner.ops.dense import Dense
 from tuner.templates.cuda.parts import below, each_element, finish, lanes_of, load_if, vector_widths
 from tuner.templates.cuda.resources import Resources
 from tuner.templates.registry import register_template
-from tuner.templates.sizes import count, filled, powers_of_two, round_up
+from tuner.templates.sizes import count, filled, planned, powers_of_two, round_up
 from tuner.templates.template import Knob, Template
 
 _PAD = 4  # after each shared row of x, to spread its transposing stores over the banks
@@ -54,12 +53,8 @@ class CudaDenseTiled(Template[Dense]):
     kind = "cuda"
     any_size = True
 
-    @property
-    def m(self) -> int:
-        return max(known((self.op.m,))[0], 1)
-
     def knobs(self) -> Mapping[str, Knob]:
-        rows, depth = powers_of_two(1, min(self.m, 32)), self.op.k
+        rows, depth = powers_of_two(1, min(planned(self.op.m), 32)), self.op.k
         return {
             "row_threads": Knob("threads down a block", rows),
             "column_threads": Knob("threads across a block", [4, 8, 16, 32]),
@@ -77,7 +72,7 @@ class CudaDenseTiled(Template[Dense]):
     def violation(self, config: Config) -> str | None:
         if config.row_threads * config.column_threads < WARP:
             return "a block needs a whole warp"
-        if config.row_threads * config.rows >= 2 * round_up(self.m, 8):
+        if config.row_threads * config.rows >= 2 * round_up(planned(self.op.m), 8):
             return "most of a block's rows would lie outside x"
         return self._resources(config).violation(self.device)
 
@@ -212,7 +207,7 @@ class CudaDenseTiled(Template[Dense]):
         (height, width), threads = _block_shape(config), config.row_threads * config.column_threads
         in_flight = count(config.depth * (height + width), threads)
         return Resources(
-            blocks=config.split * count(self.m, height) * count(self.op.n, width),
+            blocks=config.split * count(planned(self.op.m), height) * count(self.op.n, width),
             threads=threads,
             values=config.rows * config.columns + 2 * (config.rows + config.columns) + in_flight,
             shared=(1 + config.double_buffer) * config.depth * (height + _PAD + width),
@@ -224,7 +219,7 @@ class CudaDenseTiled(Template[Dense]):
         height, width = _block_shape(config)
         loads = 2 / config.rows + 2 / config.columns + 16 / height + 16 / width
         loads += 128 * (config.split - 1) / self.op.k
-        used = filled(self.m, height) * filled(self.op.n, width)
+        used = filled(planned(self.op.m), height) * filled(self.op.n, width)
         return float(self._resources(config).busy(self.device) * used / (1 + loads))
 
 

@@ -1,6 +1,7 @@
 import os
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,7 @@ from tuner.measure import local
 from tuner.measure.local import LocalMeasurer
 from tuner.measure.locks import exclusive_cores, lock_folder
 from tuner.runtime.cpu.host import allowed_cores
+from tuner.runtime.devices import resolve
 from tuner.templates.catalog import Catalog
 
 
@@ -115,3 +117,15 @@ def test_measurement_waits_for_its_cores_without_timing_out(target):
 def test_two_measurements_take_different_cores():
     with exclusive_cores(1, lock_folder()) as one, exclusive_cores(1, lock_folder()) as other:
         assert one != other
+
+
+@pytest.mark.skipif(len(allowed_cores()) < 2, reason="needs two cores")
+def test_each_timing_thread_has_a_core_of_its_own():
+    catalog = Catalog(tuner.Workload("dense", m=64, n=512, k=8), resolve(tuner.Target(threads=2)))
+    before = set(children_of(os.getpid()))
+    with LocalMeasurer() as measurer:
+        measurer.measure(catalog, catalog.default)
+        (child,) = set(children_of(os.getpid())) - before
+        threads = Path(f"/proc/{child}/task").iterdir()
+        one, other = (os.sched_getaffinity(int(thread.name)) for thread in threads)
+    assert (len(one), len(other), len(one | other)) == (1, 1, 2)

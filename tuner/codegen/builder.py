@@ -146,7 +146,7 @@ class Builder:
     # Control flow
 
     def parallel(self, *extents: Index, block: int = 0) -> Iterator[tuple[Index, ...]]:
-        """A stage, whose last axis moves fastest. CPU threads take equal runs of its tasks; on a
+        """A stage, whose last axis moves fastest. CPU threads share its tasks in runs; on a
         GPU each task has a `block` of that many threads."""
         if self._blocks:
             raise RuntimeError("a parallel loop must be outermost")

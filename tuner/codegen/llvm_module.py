@@ -40,35 +40,74 @@ end:
 }
 """
 
-_SERIAL = """\
-define internal void @{name}(ptr %table) nounwind {{
-  call void @{name}.share(ptr %table, i64 0, i64 1)
-  ret void
-}}
-"""
-
-_FORKING = """\
-define internal void @{name}.thread(ptr %table) nounwind {{
+# A thread runs its own share of a stage in 8 pieces, then takes what its next three neighbours
+# have not begun. So it keeps its caches, yet a slow or late core does not hold up the rest.
+_FORK = """\
+define internal void @work(ptr %team) nounwind {
+entry:
+  %fields = load [3 x ptr], ptr %team
+  %piece_of_stage = extractvalue [3 x ptr] %fields, 0
+  %table = extractvalue [3 x ptr] %fields, 1
+  %counters = extractvalue [3 x ptr] %fields, 2
   %number = call i32 @omp_get_thread_num()
   %count = call i32 @omp_get_num_threads()
   %thread = zext i32 %number to i64
   %threads = zext i32 %count to i64
-  call void @{name}.share(ptr %table, i64 %thread, i64 %threads)
+  %pieces = mul i64 %threads, 8
+  br label %next_share
+next_share:
+  %distance = phi i64 [0, %entry], [%further, %spent]
+  %around = add i64 %thread, %distance
+  %owner = urem i64 %around, %threads
+  %counter = getelementptr [128 x i8], ptr %counters, i64 %owner
+  %first = mul i64 %owner, 8
+  br label %take
+take:
+  %taken = atomicrmw add ptr %counter, i64 1 monotonic
+  %is_left = icmp ult i64 %taken, 8
+  br i1 %is_left, label %run, label %spent
+run:
+  %piece = add i64 %first, %taken
+  call void %piece_of_stage(ptr %table, i64 %thread, i64 %piece, i64 %pieces)
+  br label %take
+spent:
+  %further = add i64 %distance, 1
+  %is_near = icmp ult i64 %further, 4
+  %is_other = icmp ult i64 %further, %threads
+  %goes_on = and i1 %is_near, %is_other
+  br i1 %goes_on, label %next_share, label %end
+end:
   ret void
-}}
+}
 
-define internal void @{name}(ptr %table) nounwind {{
+define internal void @fork(ptr %piece_of_stage, ptr %table) nounwind {
+entry:
   %threads = load i64, ptr %table
   %is_alone = icmp eq i64 %threads, 1
-  br i1 %is_alone, label %alone, label %fork
+  br i1 %is_alone, label %alone, label %prepare
 alone:
-  call void @{name}.share(ptr %table, i64 0, i64 1)
+  call void %piece_of_stage(ptr %table, i64 0, i64 0, i64 1)
   ret void
-fork:
+prepare:
+  %counters = alloca [128 x i8], i64 %threads, align 16
+  br label %clear
+clear:
+  %owner = phi i64 [0, %prepare], [%next, %clear]
+  %counter = getelementptr [128 x i8], ptr %counters, i64 %owner
+  store i64 0, ptr %counter
+  %next = add i64 %owner, 1
+  %more = icmp ult i64 %next, %threads
+  br i1 %more, label %clear, label %start
+start:
+  %team = alloca [3 x ptr]
+  %one = insertvalue [3 x ptr] poison, ptr %piece_of_stage, 0
+  %two = insertvalue [3 x ptr] %one, ptr %table, 1
+  %fields = insertvalue [3 x ptr] %two, ptr %counters, 2
+  store [3 x ptr] %fields, ptr %team
   %count = trunc i64 %threads to i32
-  call void @GOMP_parallel(ptr @{name}.thread, ptr %table, i32 %count, i32 0)
+  call void @GOMP_parallel(ptr @work, ptr %team, i32 %count, i32 0)
   ret void
-}}
+}
 """
 
 
@@ -82,7 +121,9 @@ def print_llvm(program: Program, isa: InstructionSet, parallel: bool) -> str:
     printer.entry_point("run", program.stages, program.run_buffers)
     for packer in program.packers:
         printer.entry_point(pack_symbol(packer), packer.stages, [packer.source, packer.packed])
-    return "\n".join([*printer.functions, _REPEAT, *sorted(printer.declarations), ""])
+    return "\n".join(
+        [*printer.functions, _FORK * parallel, _REPEAT, *sorted(printer.declarations), ""]
+    )
 
 
 class _ModulePrinter:
@@ -97,16 +138,21 @@ class _ModulePrinter:
         calls = []
         for number, stage in enumerate(stages):
             stage_name = f"{name}.stage{number}"
-            self._share(stage_name, stage, buffers)
-            forks = self._parallel and stage.tasks != 1
-            self.functions.append((_FORKING if forks else _SERIAL).format(name=stage_name))
-            calls.append(f"  call void @{stage_name}(ptr %table)")
+            self._piece(stage_name, stage, buffers)
+            if self._parallel and stage.tasks != 1:
+                calls.append(f"  call void @fork(ptr @{stage_name}, ptr %table)")
+            else:
+                calls.append(f"  call void @{stage_name}(ptr %table, i64 0, i64 0, i64 1)")
         self._define(f"void @{name}(ptr %table)", calls)
 
-    def _share(self, name: str, stage: Stage, buffers: Sequence[Buffer]) -> None:
-        """One thread's run of a stage's tasks."""
-        threads, tasks = Var(INDEX, "threads"), Var(INDEX, "tasks")
-        values: dict[Var | Buffer, str] = {stage.thread: "%thread", threads: "%threads"}
+    def _piece(self, name: str, stage: Stage, buffers: Sequence[Buffer]) -> None:
+        """Runs one of so many equal pieces of a stage's tasks."""
+        piece, pieces, tasks = (Var(INDEX, name) for name in ("piece", "pieces", "tasks"))
+        values: dict[Var | Buffer, str] = {
+            stage.thread: "%thread",
+            piece: "%piece",
+            pieces: "%pieces",
+        }
         loads = []
         slots: list[Buffer | Var] = [*self._program.buffers, *self._program.sizes]
         for slot, item in enumerate(slots, start=1):
@@ -116,14 +162,14 @@ class _ModulePrinter:
                 loads.append(f"  {value}.slot = getelementptr i64, ptr %table, i64 {slot}")
                 loads.append(f"  {value} = load {kind}, ptr {value}.slot")
 
-        first, last = tasks * stage.thread // threads, tasks * (stage.thread + 1) // threads
+        first, last = tasks * piece // pieces, tasks * (piece + 1) // pieces
         body = BodyPrinter(values, self.declarations, self._isa)
         body.lines += loads
         body.statements(
             [Declare(tasks, as_expr(stage.tasks)), For(stage.task, first, last, 1, stage.body)]
         )
         self._define(
-            f"internal void @{name}.share(ptr %table, i64 %thread, i64 %threads)", body.lines
+            f"internal void @{name}(ptr %table, i64 %thread, i64 %piece, i64 %pieces)", body.lines
         )
 
     def _define(self, signature: str, lines: Sequence[str]) -> None:

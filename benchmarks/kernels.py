@@ -96,7 +96,7 @@ def main() -> None:
     arguments, runs = parser.parse_args(), {}
     for threads in arguments.threads or sorted({1, resolve("cpu").threads}):
         target = resolve(tuner.Target("cpu", threads))
-        print(f"{target}; {arguments.trials} trials; peak {peak_flops(target) / 1e9:.0f} GFLOP/s\n")
+        print(f"{target}; {arguments.trials} trials\n")
         columns = ["tuner", *_PEERS, "share of peak", "trials/s"]
         label = f"{threads} thread{'s' * (threads > 1)}"
         runs[label] = print_tables(arguments, columns, partial(measure, target, arguments.trials))

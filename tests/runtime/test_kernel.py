@@ -150,12 +150,14 @@ assert os.waitpid(child, 0)[1] == 0
 """
 
 
-def test_parallel_loop_runs_on_openmp_and_survives_a_fork():
-    result = run_python("-c", PARALLEL.format(before=""))
+@pytest.mark.parametrize("before", ["", "openmp._SYSTEM_LIBRARIES = ()"], ids=["system", "bundled"])
+def test_parallel_loop_runs_on_openmp_and_survives_a_fork(before):
+    result = run_python("-c", PARALLEL.format(before=before))
     assert (result.returncode, result.stdout) == (0, "2\n"), result.stderr
 
 
 def test_without_openmp_one_thread_runs_and_says_so():
-    result = run_python("-c", PARALLEL.format(before="openmp._SYSTEM_LIBRARIES = ()"))
+    tune = "assert tuner.tune(dict(op='dense', m=1, n=1, k=1), trials=1).target.threads == 1"
+    result = run_python("-c", PARALLEL.format(before=f"openmp._installed_libraries = list; {tune}"))
     assert (result.returncode, result.stdout) == (0, "0\n"), result.stderr
     assert "no OpenMP runtime was found" in result.stderr

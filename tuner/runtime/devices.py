@@ -1,16 +1,18 @@
 """Finds the device that a target means, and loads programs onto it."""
 
 import re
+import warnings
 from contextlib import suppress
 from dataclasses import replace
 
 from tuner.codegen.program import Program
 from tuner.core.device import Device
-from tuner.core.errors import TargetError, suggest
+from tuner.core.errors import TargetError, TunerWarning, suggest
 from tuner.core.store import Store
 from tuner.core.target import ResolvedTarget, Target, TargetLike
 from tuner.runtime.cpu.host import host_cpu, is_host, usable_cores
-from tuner.runtime.cpu.module import CpuModule
+from tuner.runtime.cpu.module import NO_OPENMP, CpuModule
+from tuner.runtime.cpu.openmp import openmp_symbols
 from tuner.runtime.cuda.gpu import gpu_for, gpu_number, gpus
 from tuner.runtime.cuda.module import CudaModule
 from tuner.runtime.module import Module
@@ -39,6 +41,9 @@ def resolve(target: TargetLike, log: Store | None = None) -> ResolvedTarget:
         return ResolvedTarget(device, 1, ordinal)
     device = replace(device, isa=target.isa or device.isa)
     cores = usable_cores() if is_host(device) else device.cores
+    if not target.threads and cores > 1 and is_host(device) and openmp_symbols() is None:
+        warnings.warn(NO_OPENMP, TunerWarning, stacklevel=3)
+        cores = 1
     return ResolvedTarget(device, target.threads or cores)
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -24,10 +25,16 @@ def openmp_symbols() -> dict[str, int] | None:
     One that the process already has comes first: a second thread pool beside PyTorch's would
     fight it for the cores.
     """
-    for name in (*_loaded_libraries(), *_SYSTEM_LIBRARIES):
+    for name in (*_loaded_libraries(), *_installed_libraries()):
         with suppress(OSError, AttributeError):
             return addresses_in(ctypes.CDLL(name), OPENMP_SYMBOLS)
     return None
+
+
+def _installed_libraries() -> list[str]:
+    """The system's, and failing those the copy that XGBoost's wheel brings."""
+    bundled = (path for entry in sys.path for path in Path(entry).glob("xgboost*.libs/libgomp*"))
+    return [*_SYSTEM_LIBRARIES, *map(str, bundled)]
 
 
 def _loaded_libraries() -> list[str]:

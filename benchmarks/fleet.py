@@ -17,6 +17,7 @@ from benchmarks.memory import peak_bytes
 from scripts.cluster.postgres import Postgres
 from scripts.cluster.rabbitmq import RabbitMq
 from scripts.cluster.service import Server, Worker, scratch_folder
+from tuner.core.space import is_amount
 from tuner.core.target import ResolvedTarget
 from tuner.core.trial import Phase
 from tuner.measure import rpc, worker
@@ -47,7 +48,7 @@ class Sleeper(LocalMeasurer):
         return [self._made_up(catalog, config, Phase.FINAL) for config in configs]
 
     def _made_up(self, catalog: Catalog, config: tuner.Config, phase: Phase) -> tuner.Trial:
-        latency = 1 + sum(value % 7 for value in catalog.space.features(config).values())
+        latency = 1 + sum(value % 7 for value in filter(is_amount, config.values()))
         return self._trial(catalog, config, [latency], phase)
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 import tuner
+from benchmarks.markdown import print_header, print_row
 from benchmarks.peers import Runner
 from tuner.cli.workloads import read_file
 
@@ -66,21 +67,16 @@ def print_tables(
             workloads = [w for w in read_file(path) if re.search(arguments.match, str(w))]
             if not workloads:
                 continue
-            _print_row(path.stem, "ratio", "untuned", *columns)
-            _print_row("---", *["---:"] * (2 + len(columns)))
+            print_header(path.stem, "ratio", "untuned", *columns)
             rows = tables[path.stem] = {}
             for workload in workloads:
                 row = rows[str(workload)] = measure(
                     workload, arguments.db or Path(folder) / "log.db"
                 )
-                _print_row(workload, f"{row.ratio:.2f}", f"{row.untuned:.2f}", *row.cells)
+                print_row(workload, f"{row.ratio:.2f}", f"{row.untuned:.2f}", *row.cells)
             means = (statistics.geometric_mean(row[i] for row in rows.values()) for i in range(2))
-            _print_row(
+            print_row(
                 "geometric mean", *(f"**{mean:.2f}**" for mean in means), *[""] * len(columns)
             )
             print()
     return tables
-
-
-def _print_row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)

@@ -1,26 +1,29 @@
 """The log: every trial, and the best config for each workload and target."""
 
-import dataclasses
 from collections.abc import Sequence
 from datetime import UTC
 from functools import cache
 from typing import Any, Self
 
-from sqlalchemy import Connection, case, delete, func, select
+from sqlalchemy import Connection, func, select, update
 
 from tuner.core.device import Device
+from tuner.core.errors import InputError
 from tuner.core.schedule import Record, key_for, key_of
-from tuner.core.space import Config
 from tuner.core.store import Answer
 from tuner.core.target import ResolvedTarget
-from tuner.core.trial import Phase, Status, Trial
+from tuner.core.trial import Status, Trial
 from tuner.core.workload import Workload
-from tuner.db.database import Address, Database, aware, insert
+from tuner.db import winners
+from tuner.db.database import Address, Database, insert
 from tuner.db.jobs import JobTable, affordable
 from tuner.db.misses import MissTable
 from tuner.db.models import devices, schedules, trials
-from tuner.db.nearest import Neighbours
+from tuner.db.nearest import Neighbours, explain_miss
+from tuner.db.rows import read_record, read_trial
 from tuner.db.runner_lease import RunnerLease
+
+_NEIGHBOURS = 4  # records that come with a miss
 
 
 class Log:
@@ -75,34 +78,34 @@ class Log:
         """
         with self._database.writing() as connection:
             new = _store(connection, affordable(connection, batch) if within_budgets else batch)
-            verified = [trial for trial in new if trial.latency is not None]
-            # Slowest first, so that each key's and template's best is the one left.
-            leaders = {
-                (key_of(trial), trial.config["template"], trial.template_version): trial
-                for trial in sorted(verified, key=lambda trial: -(trial.latency or 0.0))
-            }
-            for _, trial in sorted(leaders.items()):  # one order for all writers: no deadlock
-                _crown(connection, trial)
+            winners.challenge(connection, new)
         return new
 
     def settle(self, finals: Sequence[Trial], default: Trial) -> None:
         with self._database.writing() as connection:
-            if not _store(connection, finals):
-                return
-            verified = [trial for trial in finals if trial.latency is not None]
-            if verified:
-                winner = min(verified, key=lambda trial: trial.latency or 0.0)
-                _crown(connection, winner, settled=True, default_latency=default.latency)
-                return
-            # With no winner, the best stands unless it has just shown itself to be unsafe.
-            own = schedules.c.key == key_of(default)
-            unsafe = [t.config for t in finals if t.status in (Status.WRONG_RESULT, Status.CRASH)]
-            if connection.scalar(select(schedules.c.config).where(own)) in unsafe:
-                connection.execute(delete(schedules).where(own))
+            if _store(connection, finals):
+                winners.settle(connection, finals, default)
+
+    def invalidate(self, job: str | None = None, worker: str | None = None) -> int:
+        if not job and not worker:
+            raise InputError("name the job or the worker whose trials are not to be trusted")
+        chosen = [~trials.c.invalidated, *([trials.c.job == job] if job else [])]
+        if worker:
+            on_host = trials.c.worker.startswith(f"{worker}:", autoescape=True)
+            chosen.append((trials.c.worker == worker) | on_host)
+        if not self._database.exists():
+            return 0
+        with self._database.writing() as connection:
+            count = connection.execute(
+                update(trials).where(*chosen).values(invalidated=True)
+            ).rowcount
+            winners.replace_invalidated(connection)
+        self._neighbours.clear()
+        return count
 
     def trials(self, key: str) -> list[Trial]:
         query = select(trials).where(trials.c.key == key).order_by(trials.c.number)
-        return [_trial(row) for row in self._database.read(query)]
+        return [read_trial(row) for row in self._database.read(query)]
 
     def latest_trials(self, limit: int, failed: bool = False) -> list[Trial]:
         return [trial for _, trial in reversed(self.trial_page(limit, newest=True, failed=failed))]
@@ -128,21 +131,14 @@ class Log:
             query = query.where(number < cursor if newest else number > cursor)
         if failed:
             query = query.where(trials.c.status != Status.OK.value)
-        return [(row.number, _trial(row)) for row in self._database.read(query)]
+        return [(row.number, read_trial(row)) for row in self._database.read(query)]
 
     def find(self, workloads: Sequence[Workload], target: ResolvedTarget) -> list[Answer]:
         keys = [key_for(workload, target) for workload in workloads]
         rows = self._database.read(select(schedules).where(schedules.c.key.in_(keys)))
-        found = {row.key: Answer(_record(row)) for row in rows}
-        missed = {
-            key: workload for key, workload in zip(keys, workloads, strict=True) if key not in found
-        }
-        neighbours = {op: self._neighbours_of(op) for op in {w.op for w in missed.values()}}
-        for key, workload in missed.items():
-            if index := neighbours[workload.op]:
-                found[key] = Answer(None, index.explain_miss(workload, target))
-            else:
-                found[key] = Answer(None, f"the log has no schedule for any {workload.op}")
+        found = {row.key: Answer(read_record(row)) for row in rows}
+        missed = {k: w for k, w in zip(keys, workloads, strict=True) if k not in found}
+        found |= self._explain(missed, target)
         return [found[key] for key in keys]
 
     def records(
@@ -152,38 +148,42 @@ class Log:
             select(schedules).order_by(schedules.c.op, schedules.c.key).limit(limit).offset(offset)
         )
         rows = self._database.read(query if op is None else query.where(schedules.c.op == op))
-        return [_record(row) for row in rows]
+        return [read_record(row) for row in rows]
+
+    def _explain(self, missed: dict[str, Workload], target: ResolvedTarget) -> dict[str, Answer]:
+        indexes = {op: self._neighbours_of(op) for op in {w.op for w in missed.values()}}
+        near = {
+            key: indexes[w.op].nearest(w, target, _NEIGHBOURS) if indexes[w.op] else []
+            for key, w in missed.items()
+        }
+        wanted = {neighbour for neighbours in near.values() for neighbour in neighbours}
+        query = select(schedules).where(schedules.c.key.in_(wanted))
+        records = (
+            {row.key: read_record(row) for row in self._database.read(query)} if wanted else {}
+        )
+        answers = {}
+        for key, workload in missed.items():
+            if nearest := tuple(records[other] for other in near[key] if other in records):
+                answers[key] = Answer(None, explain_miss(workload, target, nearest[0]), nearest)
+            else:
+                answers[key] = Answer(None, f"the log has no schedule for any {workload.op}")
+        return answers
 
     def _neighbours_of(self, op: str) -> Neighbours:
         """Indexed anew whenever the op's number of records changes."""
-        counted = self._database.read(select(func.count()).where(schedules.c.op == op))
-        if op not in self._neighbours or len(self._neighbours[op]) != (
-            counted[0][0] if counted else 0
-        ):
-            self._neighbours[op] = Neighbours(self.records(op))
-        return self._neighbours[op]
+        own, index = schedules.c.op == op, self._neighbours.get(op)
+        counted = self._database.read(select(func.count()).where(own))
+        if index is None or len(index) != (counted[0][0] if counted else 0):
+            columns = (schedules.c[name] for name in ("key", "workload", "device", "threads"))
+            rows = self._database.read(select(*columns).where(own).order_by(schedules.c.key))
+            known = {device.name: device for device in self.devices()}
+            index = self._neighbours[op] = Neighbours(rows, known, index)
+        return index
 
 
 @cache
 def _insert_trial(dialect: str) -> Any:
     return insert(dialect, trials).on_conflict_do_nothing().returning(trials.c.id)
-
-
-@cache
-def _upsert_best(dialect: str, only_if_better: bool) -> Any:
-    statement = insert(dialect, schedules)
-    old, new = schedules.c, statement.excluded
-    # Between two versions of one template the newer wins, whatever their times.
-    is_other_version = (old.template == new.template) & (
-        old.template_version != new.template_version
-    )
-    is_better = case(
-        (is_other_version, old.template_version < new.template_version),
-        else_=old.latency > new.latency,
-    )
-    return statement.on_conflict_do_update(
-        index_elements=["key"], set_=new, where=is_better if only_if_better else None
-    )
 
 
 def _store(connection: Connection, batch: Sequence[Trial]) -> list[Trial]:
@@ -194,46 +194,3 @@ def _store(connection: Connection, batch: Sequence[Trial]) -> list[Trial]:
     ]
     new = set(connection.scalars(_insert_trial(connection.dialect.name), rows) if rows else ())
     return [trial for trial in distinct if trial.id in new]
-
-
-def _crown(
-    connection: Connection,
-    trial: Trial,
-    settled: bool = False,
-    default_latency: float | None = None,
-) -> None:
-    """Make a trial its key's best: outright if a final round has `settled` it, else if better."""
-    row = {
-        "key": key_of(trial),
-        "op": trial.workload["op"],
-        "workload": trial.workload,
-        "device": trial.device,
-        "threads": trial.threads,
-        "config": trial.config,
-        "latency": trial.latency,
-        "default_latency": default_latency,
-        "trial": trial.id,
-        "template": trial.config["template"],
-        "template_version": trial.template_version,
-        "settled": settled,
-    }
-    connection.execute(_upsert_best(connection.dialect.name, not settled), row)
-
-
-def _columns(row: Any, kind: Any) -> dict[str, Any]:
-    columns = {field.name: getattr(row, field.name) for field in dataclasses.fields(kind)}
-    return columns | {"config": Config(row.config)}
-
-
-def _record(row: Any) -> Record:
-    return Record(**_columns(row, Record))
-
-
-def _trial(row: Any) -> Trial:
-    typed: dict[str, Any] = {
-        "status": Status(row.status),
-        "phase": Phase(row.phase),
-        "samples": tuple(row.samples),
-        "created": aware(row.created),
-    }
-    return Trial(**(_columns(row, Trial) | typed))

@@ -14,9 +14,10 @@ from sqlalchemy import (
     String,
     Table,
     Text,
+    false,
 )
 
-REVISION = "0002"
+REVISION = "0003"
 
 metadata = MetaData()
 
@@ -51,6 +52,8 @@ trials = Table(
     Column("compiler_version", Text, nullable=False),
     Column("driver_version", Text, nullable=False),
     Column("created", DateTime(timezone=True), nullable=False),
+    Column("control", Double),
+    Column("invalidated", Boolean, nullable=False, server_default=false()),
     Index("trials_by_key", "key", "number"),
     Index("trials_by_job", "job", "number"),
 )
@@ -92,6 +95,7 @@ jobs = Table(
     Column("message", Text, nullable=False),
     Column("results", JSON, nullable=False),
     Column("created", DateTime(timezone=True), nullable=False),
+    Column("remeasure", Boolean, nullable=False, server_default=false()),
     Index("jobs_by_state", "state", "number"),
 )
 

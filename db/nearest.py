@@ -1,56 +1,79 @@
-"""Explains a miss by the nearest record that the log does have."""
+"""Finds the records that are most like a workload and target which the log lacks."""
 
-import json
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from tuner.core.device import Device
 from tuner.core.errors import WorkloadError
 from tuner.core.schedule import Record
 from tuner.core.target import ResolvedTarget
 from tuner.core.workload import Workload, spell_value
 
+# Distances, on the scale of `Op.traits`. Each counts once for either side.
+_OTHER_DEVICE, _OTHER_ISA, _OTHER_KIND = 1.0, 2.0, 100.0
+
 
 class Neighbours:
-    """An index of one op's records, so that a miss costs little however many there are."""
+    """An index of one op's records, so that a miss costs little however many there are.
 
-    def __init__(self, records: Sequence[Record]) -> None:
-        self._described = [_describe(r.workload, r.device, r.threads) for r in records]
-        holders = defaultdict(list)
-        for number, description in enumerate(self._described):
-            for field, value in description.items():
-                holders[field, json.dumps(value)].append(number)
-        self._holders = {pair: np.array(numbers) for pair, numbers in holders.items()}
-        self._lengths = np.array([len(description) for description in self._described])
+    An `earlier` index spares the work on the records that it had.
+    """
+
+    def __init__(
+        self, rows: Iterable[Any], devices: Mapping[str, Device], earlier: "Neighbours | None"
+    ) -> None:
+        known = earlier._traits if earlier else {}
+        self._traits: dict[str, dict[str, float]] = {
+            row.key: known.get(row.key)
+            or _traits(_read(row.workload), devices[row.device], row.threads)
+            for row in rows
+        }
+        self._keys, described = list(self._traits), self._traits.values()
+        self._names = list(dict.fromkeys(name for traits in described for name in traits))
+        self._places = np.array(
+            [[traits.get(name, 0.0) for traits in described] for name in self._names], np.float32
+        )
 
     def __len__(self) -> int:
-        return len(self._described)
+        return len(self._keys)
 
-    def explain_miss(self, workload: Workload, target: ResolvedTarget) -> str:
-        wanted = _describe(workload.identity(), target.device.name, target.threads)
-        unshared = self._lengths.copy()
-        for field, value in wanted.items():
-            unshared[self._holders.get((field, json.dumps(value)), [])] -= 2
-        found, wanted = _with_defaults(self._described[unshared.argmin()]), _with_defaults(wanted)
-        differences = (
-            f"{field} ({spell_value(found.get(field))}, not {spell_value(wanted.get(field))})"
-            for field in found | wanted
-            if found.get(field) != wanted.get(field)
-        )
-        return f"not tuned; the nearest record differs in {', '.join(differences)}"
+    def nearest(self, workload: Workload, target: ResolvedTarget, count: int) -> list[str]:
+        """Keys, the nearest first."""
+        wanted = _traits(workload, target.device, target.threads)
+        place = np.array([[wanted.get(name, 0.0)] for name in self._names], np.float32)
+        distances = np.abs(self._places - place).sum(axis=0)
+        few = np.argpartition(distances, min(count, len(self)) - 1)[:count]
+        return [self._keys[number] for number in sorted(few, key=lambda n: (distances[n], n))]
 
 
-def _describe(workload: Mapping[str, Any], device: str, threads: int) -> dict[str, Any]:
-    return {**workload, "device": device, "threads": threads}
+def explain_miss(workload: Workload, target: ResolvedTarget, nearest: Record) -> str:
+    own = _read(nearest.workload)
+    found = (own.fields.model_dump(mode="json") if own else {}) | nearest.workload
+    found |= {"device": nearest.device, "threads": nearest.threads}
+    wanted = workload.fields.model_dump(mode="json") | {"op": workload.op}
+    wanted |= {"device": target.device.name, "threads": target.threads}
+    differences = (
+        f"{field} ({spell_value(found.get(field))}, not {spell_value(wanted.get(field))})"
+        for field in found | wanted
+        if found.get(field) != wanted.get(field)
+    )
+    return f"not tuned; the nearest record differs in {', '.join(differences)}"
 
 
-def _with_defaults(description: dict[str, Any]) -> dict[str, Any]:
-    fields = {
-        name: value for name, value in description.items() if name not in ("device", "threads")
-    }
+def _read(workload: Mapping[str, Any]) -> Workload | None:
     with suppress(WorkloadError):  # a record from a newer tuner may have fields unknown here
-        return Workload.from_dict(fields).fields.model_dump(mode="json") | description
-    return description
+        return Workload.from_dict(workload)
+    return None
+
+
+def _traits(workload: Workload | None, device: Device, threads: int) -> dict[str, float]:
+    return (workload.fields.traits() if workload else {"unreadable": _OTHER_KIND}) | {
+        f"device {device.name}": _OTHER_DEVICE,
+        f"device isa {device.isa}": _OTHER_ISA,
+        f"device kind {device.kind}": _OTHER_KIND,
+        "device threads": math.log2(threads),
+    }

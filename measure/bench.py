@@ -29,6 +29,10 @@ class Bench(ABC):
     def load(self, program: Program) -> Timer:
         """Compile and verify a kernel, or raise."""
 
+    @abstractmethod
+    def source(self, program: Program) -> str:
+        """What the compiler would be given."""
+
     def compile_ahead(self, programs: Sequence[Program]) -> None:  # noqa: B027
         """Start compiling in the background, where that cannot disturb the timing."""
 

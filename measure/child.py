@@ -1,5 +1,6 @@
 """The measuring process: it answers one JSON request a line, until its parent goes."""
 
+import hashlib
 import json
 import math
 import os
@@ -28,6 +29,8 @@ _TRIAL_SECONDS = 8e-3
 _FEWEST_SAMPLES = 3
 _MOST_SAMPLES = 9
 _KEPT_PROGRAMS = 32
+_HOPELESS = 2  # times the cut-off, which no drift would explain
+_CALM = 1.03  # times the control's least
 
 
 class Session:
@@ -44,6 +47,8 @@ class Session:
         self._program = lru_cache(_KEPT_PROGRAMS)(self._generate)
         bench = CudaBench if resolved.device.gpu else CpuBench
         self._bench = bench(Oracle(self._catalog.workload.fields), resolved, cold_cache)
+        self._control: tuple[Timer, int] | None = None
+        self._calmest = math.inf  # the control's least time
 
     def clear(self) -> None:
         self._loaded: list[tuple[Timer, int]] = []
@@ -62,6 +67,11 @@ class Session:
                 report |= self._bench.report(self._program(json.dumps(config)))
         return reports
 
+    def fingerprint(self, config: dict[str, Any]) -> str:
+        """Configs with the same one generate the same code."""
+        source = self._bench.source(self._program(json.dumps(config)))
+        return hashlib.sha256(source.encode()).hexdigest()
+
     def load(self, config: dict[str, Any]) -> tuple[int, Report]:
         """Build, verify and warm up a candidate. Returns its number, and the compiler's report."""
         program = self._program(json.dumps(config))
@@ -75,26 +85,53 @@ class Session:
         self._loaded.append((timer, calls))
         return len(self._loaded) - 1, self._bench.report(program)
 
-    def turn(self, candidate: int) -> float:
-        """One sample, once the candidate has its caches back from the one before."""
-        timer, calls = self._loaded[candidate]
-        timer(max(calls // 4, 1))
-        return timer(calls)
+    def make_control(self, candidate: int) -> None:
+        """From now on it is timed beside each trial, to show how fast the machine is just then."""
+        self._control = self._loaded[candidate]
+        self._calmest = _turn(*self._control)
 
-    def samples(self, candidate: int, cutoff: float | None) -> tuple[list[float], bool]:
-        """A trial's samples, and whether they were cut short for being over `cutoff`."""
+    def turn(self, candidate: int) -> float:
+        return _turn(*self._loaded[candidate])
+
+    def samples(self, candidate: int, cutoff: float | None) -> tuple[list[float], bool, Any]:
+        """A trial's samples, whether they were cut short for being over `cutoff`, and the
+        control's time."""
         timer, calls = self._loaded[candidate]
         samples = [timer(calls)]
+        if cutoff is not None and samples[0] > _HOPELESS * cutoff:
+            return samples, True, None
+        before = self._time_control(samples[0] * calls)
+        if cutoff is not None and before:
+            cutoff *= before / self._calmest
+        if cutoff is not None and samples[0] > cutoff:
+            return samples, True, before
+        samples.append(_turn(timer, calls))
         while len(samples) < (
             _MOST_SAMPLES if sum(samples) * calls < _TRIAL_SECONDS else _FEWEST_SAMPLES
         ):
-            if cutoff is not None and min(samples) > cutoff:
-                return samples, True
             samples.append(timer(calls))
-        return samples, False
+        # The lesser of two: a hiccup in the control alone must not flatter the candidate.
+        after = before and (before if before < _CALM * self._calmest else self._time_control())
+        return samples, False, before and after and min(before, after)
+
+    def _time_control(self, sample_seconds: float = math.inf) -> float | None:
+        """None if there is no control, or if it would cost more than the trial's own samples."""
+        if not self._control or self._calmest > _MOST_SAMPLES * max(
+            sample_seconds, _SAMPLE_SECONDS
+        ):
+            return None
+        seconds = _turn(*self._control)
+        self._calmest = min(self._calmest, seconds)
+        return seconds
 
     def _generate(self, config: str) -> Program:
         return self._catalog.program(self._catalog.check(json.loads(config)))
+
+
+def _turn(timer: Timer, calls: int) -> float:
+    """One sample, once the kernel has its caches back from the one before."""
+    timer(max(calls // 4, 1))
+    return timer(calls)
 
 
 def answer(session: Session, request: dict[str, Any]) -> dict[str, Any]:

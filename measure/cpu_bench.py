@@ -1,5 +1,6 @@
 """Verifies and times kernels on this machine's CPU, inside the measuring process."""
 
+from tuner.codegen.llvm_module import print_llvm
 from tuner.codegen.program import Buffer, Program
 from tuner.core.op import Array
 from tuner.core.target import ResolvedTarget
@@ -26,6 +27,9 @@ class CpuBench(Bench):
             guarded.array[...] = array
             guarded.make_read_only()
         self._plain: dict[str, Array] = {}
+
+    def source(self, program: Program) -> str:
+        return print_llvm(program, self.target.device.instruction_set, self.target.threads > 1)
 
     def load(self, program: Program) -> Timer:
         module = CpuModule(program, self.target)

@@ -1,6 +1,7 @@
 """Measures on this machine, in a child process that is replaced whenever it may be damaged."""
 
 import dataclasses
+import json
 import os
 import socket
 import time
@@ -22,7 +23,8 @@ from tuner.templates.catalog import Catalog
 
 _CANDIDATES_A_PROCESS = 300  # LLVM's JIT keeps a little of everything that it has loaded
 _BATCH = 4  # trials between two fits of the cost model
-_TURNS = range(3, 26)  # in a final round
+_REMEMBERED = 2000  # trials, against which a candidate's code is compared
+_TURNS = range(3, 50)  # in a final round
 _SLOWEST_FLOPS = 2e8  # a candidate or reference that is slower still has hung
 
 
@@ -42,6 +44,9 @@ class LocalMeasurer:
         self._child: ChildProcess | None = None
         self._prepared: Catalog | None = None
         self._candidates = 0
+        self._has_control = False
+        self._without_control: set[Catalog] = set()  # their defaults fail
+        self._verified: dict[tuple[Catalog, str], Trial] = {}  # by the code's fingerprint
         self._queue: list[tuple[Catalog, Config]] = []
 
     def __enter__(self) -> Self:
@@ -74,16 +79,34 @@ class LocalMeasurer:
         return self.measure(*self._queue.pop(0), cutoff)
 
     def measure(self, catalog: Catalog, config: Config, cutoff: float | None = None) -> Trial:
+        self._load_control(catalog, config)
+        limit = self._limit(catalog)
         try:
             with self._session(catalog) as child:
+                code = catalog, child.call("fingerprint", limit, config=config)
+                if (twin := self._verified.get(code)) and twin.config != config:
+                    trial = self._trial(catalog, config, twin.samples, Phase.DUPLICATE, twin.report)
+                    message = f"the same code as {json.dumps(twin.config)}"
+                    return dataclasses.replace(trial, control=twin.control, message=message)
                 candidate, report = self._load(child, catalog, config)
-                limit = self._limit(catalog)
-                samples, was_cut = child.call("samples", limit, candidate=candidate, cutoff=cutoff)
+                if config == catalog.default:
+                    child.call("make_control", limit, candidate=candidate)
+                    self._has_control = True
+                samples, was_cut, control = child.call(
+                    "samples", limit, candidate=candidate, cutoff=cutoff
+                )
         except CandidateError as error:
+            if config == catalog.default:
+                self._without_control.add(catalog)
             return self._trial(catalog, config, error, Phase.SEARCH)
-        return self._trial(
-            catalog, config, samples, Phase.CUT_SHORT if was_cut else Phase.SEARCH, report
+        phase = Phase.CUT_SHORT if was_cut else Phase.SEARCH
+        trial = dataclasses.replace(
+            self._trial(catalog, config, samples, phase, report), control=control
         )
+        if len(self._verified) >= _REMEMBERED:
+            del self._verified[next(iter(self._verified))]
+        self._verified[code] = trial
+        return trial
 
     def failure(self, catalog: Catalog, config: Config, status: Status, message: str) -> Trial:
         """The trial of a config that is not to be run."""
@@ -122,6 +145,24 @@ class LocalMeasurer:
                     for i, config in enumerate(configs)
                 ]
 
+    def _load_control(self, catalog: Catalog, config: Config) -> None:
+        """The control is the default config, which is the same for every worker and every run."""
+        is_loaded = self._has_control and self._prepared is catalog and not self._is_worn
+        if is_loaded or config == catalog.default or catalog in self._without_control:
+            return
+        try:
+            with self._session(catalog) as child:
+                candidate, _ = self._load(child, catalog, catalog.default)
+                child.call("make_control", self._limit(catalog), candidate=candidate)
+                self._has_control = True
+        except CandidateError:
+            self._without_control.add(catalog)
+
+    @property
+    def _is_worn(self) -> bool:
+        child = self._child
+        return bool(child and (self._candidates >= _CANDIDATES_A_PROCESS or not child.is_alive))
+
     def _ahead(self, method: str, catalog: Catalog, configs: Sequence[Config]) -> Any:
         """Compile a GPU's candidates in parallel. On a CPU that would disturb the timing."""
         if catalog.target.device.gpu and configs:
@@ -132,7 +173,7 @@ class LocalMeasurer:
     @contextmanager
     def _session(self, catalog: Catalog) -> Iterator[ChildProcess]:
         """A prepared child with the device to itself. No time-out runs while it waits."""
-        if self._child and (self._candidates >= _CANDIDATES_A_PROCESS or not self._child.is_alive):
+        if self._is_worn:
             self.close()
         with exclusive(catalog.target, self._locks) as cpus:
             child = self._child = self._child or ChildProcess()
@@ -152,7 +193,7 @@ class LocalMeasurer:
     def _prepare(self, child: ChildProcess, catalog: Catalog) -> None:
         if self._prepared is catalog:
             return
-        self._prepared = None
+        self._prepared, self._has_control = None, False
         try:
             child.call(
                 "prepare",

@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
 from kombu.exceptions import OperationalError
 
@@ -14,8 +15,9 @@ from tuner.core.job import Job, JobState
 from tuner.core.target import ResolvedTarget
 from tuner.core.workload import Workload
 from tuner.db.log import Log
+from tuner.search.allocation import spend
 from tuner.search.budget import Budget
-from tuner.search.loop import TuningLoop
+from tuner.search.loop import Options, TuningLoop
 from tuner.search.result import Result
 from tuner.server.fleet import Fleet, StoppedError
 from tuner.templates.catalog import Catalog
@@ -33,6 +35,7 @@ class JobRun(threading.Thread):
         self._log = log
         self._fleet = fleet
         self._stopping = threading.Event()
+        self._changed: dict[int, Result] = {}  # by their place among the job's results
         self._saved = 0.0
 
     def stop(self) -> None:
@@ -60,31 +63,34 @@ class JobRun(threading.Thread):
         (device,) = (device for device in self._log.devices() if device.name == job.device)
         spent = sum(result["seconds"] for result in job.results)
         budget = Budget(job.trials, time.monotonic() + (job.time_limit or math.inf) - spent)
-        unfinished = [i for i, result in enumerate(job.results) if result["state"] != "done"]
-        for done, self._current in enumerate(unfinished):
-            workload = Workload.from_dict(job.workloads[self._current])
-            catalog = Catalog(workload, ResolvedTarget(device, job.threads))
-            with self._fleet.measurer(job, catalog, self._stopping) as measurer:
-                loop = TuningLoop(
-                    catalog, measurer, self._log, self._report, job.strategy, job.seed
+        measuring = partial(self._fleet.measurer, job, stopping=self._stopping)
+        options, loops = Options(job.strategy, job.seed, job.remeasure), []
+        for place, (described, saved) in enumerate(zip(job.workloads, job.results, strict=True)):
+            if saved["state"] != "done":
+                catalog = Catalog(
+                    Workload.from_dict(described), ResolvedTarget(device, job.threads)
                 )
-                loop.result.seconds = job.results[self._current]["seconds"]
-                try:
-                    loop.run(budget.share(len(unfinished) - done))
-                finally:
-                    self._save(loop.result)
+                report, uses = partial(self._report, place), saved.get("uses", 1)
+                loops.append(TuningLoop(catalog, measuring, self._log, report, options, uses))
+                loops[-1].result.seconds = saved["seconds"]
+        try:
+            spend(loops, budget)
+        finally:
+            self._save()
 
-    def _report(self, result: Result) -> None:
+    def _report(self, place: int, result: Result) -> None:
+        self._changed[place] = result
         if self._stopping.is_set() and result.state != "done":
             raise StoppedError
-        if time.monotonic() > self._saved + _SAVE_SECONDS or result.state == "comparing":
-            self._save(result)
+        if time.monotonic() > self._saved + _SAVE_SECONDS or result.state != "searching":
+            self._save()
 
-    def _save(self, result: Result) -> None:
-        if result.state != "waiting":  # until then it has not recalled its trials
-            self._results[self._current] = result.to_dict()
-            self._log.jobs.save_results(self._job, self._results)
-            self._saved = time.monotonic()
+    def _save(self) -> None:
+        while self._changed:
+            place, result = self._changed.popitem()
+            self._results[place] = result.to_dict()
+        self._log.jobs.save_results(self._job, self._results)
+        self._saved = time.monotonic()
 
     def _end(self, state: JobState, message: str = "") -> None:
         self._log.jobs.update(self._job, state=state.value, message=storable(message))

@@ -24,6 +24,7 @@ class Catalog:
         kind = target.device.kind
         candidates = (found(workload.fields, target) for found in find_templates(workload.op, kind))
         self.templates = {template.name: template for template in candidates if template.applies()}
+        self._defaults: dict[str, Config] = {}
         if not self.templates:
             raise WorkloadError("op", f"no {kind} template can compute {workload}")
 
@@ -35,7 +36,13 @@ class Catalog:
     @cached_property
     def default(self) -> Config:
         template = max(self.templates.values(), key=lambda template: template.preference())
-        return self.check({"template": template.name, **template.default()})
+        return self.default_of(template.name)
+
+    def default_of(self, template: str) -> Config:
+        if template not in self._defaults:
+            knobs = self.templates[template].default()
+            self._defaults[template] = self.check({"template": template, **knobs})
+        return self._defaults[template]
 
     def check(self, config: Mapping[str, Any]) -> Config:
         """The config in its canonical form, or a `ConfigError` that says what is wrong."""

@@ -117,7 +117,7 @@ def _new_job(request: wire.JobRequest, context: Context) -> Job:
     given, target = read_workloads(request), context.target(request)
     if target.threads > target.device.cores:
         raise RefusalError("threads", f"{target.device.name} has only {target.device.cores} cores")
-    workloads: dict[Workload, None] = {}
+    workloads: Counter[Workload] = Counter()
     for number, typical in (
         (n, typical) for n, item in enumerate(given) for typical in item.typical()
     ):
@@ -127,7 +127,7 @@ def _new_job(request: wire.JobRequest, context: Context) -> Job:
                 f"workloads[{number}]", f"its tensors are over {MAX_TENSOR_BYTES} bytes"
             )
         try:
-            workloads[Catalog(typical, target).workload] = None
+            workloads[Catalog(typical, target).workload] += 1
         except WorkloadError as error:
             raise RefusalError(f"workloads[{number}].op", error.problem) from None
     return Job(
@@ -135,8 +135,10 @@ def _new_job(request: wire.JobRequest, context: Context) -> Job:
         device=target.device.name,
         threads=target.threads,
         trials=request.trials or (None if request.time_limit else DEFAULT_TRIALS),
-        results=[Result(workload, target).to_dict() for workload in workloads],
-        **request.model_dump(include={"time_limit", "priority", "strategy", "seed", "cold_cache"}),
+        results=[Result(workload, target, uses).to_dict() for workload, uses in workloads.items()],
+        **request.model_dump(
+            include={"time_limit", "priority", "strategy", "seed", "cold_cache", "remeasure"}
+        ),
     )
 
 

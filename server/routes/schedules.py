@@ -1,22 +1,20 @@
 """/v1/schedules and /v1/misses"""
 
-from functools import lru_cache
+from dataclasses import asdict
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Path, Query, Response
 
 from tuner.client import wire
 from tuner.compiler.lookup import choose
 from tuner.core.errors import InputError
+from tuner.search.insight import explain
 from tuner.server.context import Cursor, PageSize, Shared, read_workloads
 from tuner.server.metrics import LOOKUPS
 from tuner.server.problems import AsciiJson, RefusalError
-from tuner.templates.catalog import Catalog
+from tuner.templates.transfer import cached_catalog
 
 router = APIRouter(prefix="/v1", tags=["schedules"])
-
-# A catalog keeps its space and its default, which cost more than the query.
-_catalog = lru_cache(maxsize=1024)(Catalog)
 
 
 @router.post("/schedules/lookup", response_model=wire.Schedules)
@@ -26,13 +24,14 @@ def lookup(request: wire.LookupRequest, context: Shared) -> Response:
     target, schedules = context.target(request), []
     for number, answer in enumerate(context.log.find(workloads, target)):
         try:
-            schedule = choose(_catalog(workloads[number], target), answer)
+            schedule = choose(cached_catalog(workloads[number], target), answer)
         except InputError as error:
             raise RefusalError(f"workloads[{number}]", error) from None
         LOOKUPS.labels(schedule.source).inc()
         stored = {
             "workload": workloads[number].to_dict(),
             "record": answer.record and vars(answer.record),
+            "nearest": list(map(vars, answer.nearest)),
         }
         schedules.append(schedule.to_dict() | stored)
     return AsciiJson({"schedules": schedules})
@@ -47,7 +46,16 @@ def list_schedules(
 ) -> Response:
     records = context.log.records(op, limit + 1, offset=cursor or 0)
     following = (cursor or 0) + limit if len(records) > limit else None
-    return AsciiJson({"schedules": list(map(vars, records[:limit])), "next": following})
+    page = [vars(record) | {"key": record.key} for record in records[:limit]]
+    return AsciiJson({"schedules": page, "next": following})
+
+
+@router.get("/schedules/{key}/insight", response_model=wire.InsightModel)
+def insight(key: Annotated[str, Path(pattern=r"^[0-9a-f]{32}$")], context: Shared) -> Response:
+    """Which knobs mattered for a workload, and how well its times can be predicted."""
+    if not (trials := context.log.trials(key)):
+        raise RefusalError(None, f"the log has no trials under {key}", 404)
+    return AsciiJson(asdict(explain(trials)))
 
 
 @router.post("/misses")

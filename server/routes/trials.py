@@ -6,6 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from tuner.client import wire
+from tuner.core.errors import InputError
 from tuner.core.schedule import key_of
 from tuner.core.trial import Trial
 from tuner.server.context import Context, Cursor, PageSize, Shared, read_workload, split_page
@@ -34,6 +35,15 @@ def add_trials(request: wire.TrialsRequest, context: Shared) -> wire.Accepted:
     else:
         context.log.add_trials(trials)
     return wire.Accepted(accepted=len(trials))
+
+
+@router.post("/invalidate")
+def invalidate(request: wire.InvalidateRequest, context: Shared) -> wire.Accepted:
+    """Disown a job's or a worker's trials. What they won passes to the best of the rest."""
+    try:
+        return wire.Accepted(accepted=context.log.invalidate(request.job, request.worker))
+    except InputError as error:
+        raise RefusalError("job", error) from None
 
 
 @router.get("", response_model=wire.Trials)

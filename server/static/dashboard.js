@@ -1,4 +1,4 @@
-import { curve, html, table, time } from "./elements.js";
+import { curve, html, scatter, table, time } from "./elements.js";
 
 const REFRESH_MILLISECONDS = 1000;
 const shown = { jobs: 10, schedules: 50 };
@@ -64,15 +64,38 @@ function jobCard(job) {
   );
 }
 
+async function explain(schedule) {
+  const { knobs, times, correlation } = await request(`schedules/${schedule.key}/insight`);
+  const rows = knobs.map(({ name, best, importance }) => [
+    name, String(best ?? "–"), html("meter", { value: importance }), `${Math.round(100 * importance)}%`,
+  ]);
+  const findings = times.length
+    ? [
+        html("div", {}, html("h3", {}, "Knobs that mattered"), table(["knob", "fastest", "share", ">"], rows, "None did.")),
+        html(
+          "div", {}, html("h3", {}, "Predicted against measured"), scatter(times),
+          html("p", { class: "faint" }, `${times.length} trials, each predicted from the others; rank correlation ${correlation.toFixed(2)}`),
+        ),
+      ]
+    : html("p", { class: "faint" }, "There are too few trials to tell. Tune it for longer.");
+  byId("insight").replaceChildren(
+    html("h2", {}, label(schedule.workload)),
+    html("div", { class: "findings" }, findings),
+    html("form", { method: "dialog" }, html("button", {}, "Close")),
+  );
+  byId("insight").showModal();
+}
+
 const sections = {
   jobs: (page) =>
     page.jobs.length ? [...page.jobs.map(jobCard), more("jobs", page)] : [html("p", { class: "card faint" }, "No jobs yet.")],
   schedules: (page) => [
     table(
-      ["workload", "device", ">threads", ">default", ">tuned", ">gain"],
+      ["workload", "device", ">threads", ">default", ">tuned", ">gain", ""],
       page.schedules.map((s) => [
         html("span", { title: settings(s.config) }, label(s.workload)),
         s.device, s.threads, time(s.default_latency), time(s.latency), gain(s.default_latency, s.latency),
+        button("Why?", () => explain(s)),
       ]),
       "Nothing has been tuned yet.",
     ),

@@ -48,3 +48,18 @@ export function curve(points, trials) {
     label(`${trials} trials`, right, 51),
   );
 }
+
+// Pairs of predicted and measured seconds, on logarithmic axes. On the diagonal, they agree.
+export function scatter(times) {
+  const [left, right, top, bottom] = [56, 296, 8, 248];
+  const [least, most] = [Math.min(...times.flat()), Math.max(...times.flat())];
+  const along = (seconds) => (right - left) * (Math.log(seconds / least) / (Math.log(most / least) || 1));
+  const label = (text, x, y, anchor = "end") => svg("text", { x, y, "text-anchor": anchor }, text);
+  return svg(
+    "svg", { class: "scatter", viewBox: "0 0 300 268", role: "img", "aria-label": "predicted against measured time" },
+    svg("path", { d: `M${left} ${top}V${bottom}H${right}M${left} ${bottom}L${right} ${top}` }),
+    times.map(([predicted, measured]) => svg("circle", { cx: left + along(measured), cy: bottom - along(predicted), r: 2.5 })),
+    label(time(most), left - 4, top + 4), label("predicted", left - 4, 130), label(time(least), left - 4, bottom + 12),
+    label("measured", 176, bottom + 14, "middle"), label(time(most), right, bottom + 14),
+  );
+}

@@ -66,6 +66,17 @@ def balance(extents_and_sizes: Sequence[tuple[int, int]], threads: int) -> float
     return filled(tasks, threads) * (fill if threads > 1 else 1.0)
 
 
+def cache_use(device: Device, **working_sets: float) -> dict[str, float]:
+    """Features: each working set, given in bytes, as a share of each cache."""
+    caches = {"l1": device.l1, "l2": device.l2, "l3": device.l3}
+    return {
+        f"{name}_{level}": size / capacity
+        for name, size in working_sets.items()
+        for level, capacity in caches.items()
+        if capacity
+    }
+
+
 def too_many_registers(needed: int, device: Device) -> str | None:
     if needed > device.registers:
         return f"the tile needs {needed} vector registers, and the CPU has {device.registers}"

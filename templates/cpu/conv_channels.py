@@ -24,6 +24,7 @@ from tuner.templates.cpu.blocking import (
     MAX_STAGED_BYTES,
     balance,
     block_sizes,
+    cache_use,
     lanes_knob,
     narrowest_covering,
     too_many_registers,
@@ -83,8 +84,7 @@ class CpuConvChannels(Template[GroupConv2d]):
             return "the staged input would not stay in any cache"
         if config.taps and self._code_size(config, tiling) > MAX_MULTIPLY_ADDS:
             return "the unrolled code would be too long"
-        needed = registers_needed(config.pixels * config.vectors, *self._operands(config, tiling))
-        return too_many_registers(needed, self.device)
+        return too_many_registers(self._registers(config, tiling), self.device)
 
     def default(self) -> Mapping[str, Any]:
         """The valid register tile that does the most work for each load."""
@@ -116,8 +116,13 @@ class CpuConvChannels(Template[GroupConv2d]):
             "accumulators": config.pixels * config.vectors,
             "promise": self._promise(config),
             "code_size": self._code_size(config, tiling),
-            "input_block_bytes": input_pixels * sizes[2] * op.group_inputs * FLOAT_BYTES,
-            "weight_block_bytes": sizes[2] * sizes[3] * op.terms() * FLOAT_BYTES,
+            "tile_fill": self._lanes_used(config, tiling) * filled(op.out_size[1], config.pixels),
+            "register_use": self._registers(config, tiling) / self.device.registers,
+            **cache_use(
+                self.device,
+                input_block=input_pixels * sizes[2] * op.group_inputs * FLOAT_BYTES,
+                weight_block=sizes[2] * sizes[3] * op.terms() * FLOAT_BYTES,
+            ),
             "balance": balance(list(zip(self._extents(), sizes, strict=True)), self.threads),
         }
 
@@ -159,13 +164,19 @@ class CpuConvChannels(Template[GroupConv2d]):
         columns = {p * stride + tap * dilation for p in range(config.pixels) for tap in range(taps)}
         return len(columns), taps * (config.vectors if tiling.span == 1 else 1)
 
+    def _registers(self, config: Config, tiling: ChannelTiling) -> int:
+        return registers_needed(config.pixels * config.vectors, *self._operands(config, tiling))
+
+    def _lanes_used(self, config: Config, tiling: ChannelTiling) -> float:
+        return float(min(tiling.filled, self.op.group_outputs * tiling.span) / config.lanes)
+
     def _promise(self, config: Config) -> float:
         """A rough share of the FMA peak: loads must keep up, and ten sums must be in flight."""
         op, tiling = self.op, self._tiling(config)
         inputs, weights = self._operands(config, tiling)
         pixels = op.out_size[1] / count(op.out_size[1], config.pixels)
         reuse = pixels * weights / (inputs + weights)
-        lanes_used = min(tiling.filled, op.group_outputs * tiling.span) / config.lanes
+        lanes_used = self._lanes_used(config, tiling)
         tiles = filled(op.groups, tiling.groups) * filled(op.group_outputs, tiling.outputs)
         in_flight = min(pixels * config.vectors / 10, 1)
         return float(

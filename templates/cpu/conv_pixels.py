@@ -24,6 +24,7 @@ from tuner.templates.cpu.blocking import (
     Blocks,
     balance,
     block_sizes,
+    cache_use,
     lanes_knob,
     narrowest_covering,
     parallel_blocks,
@@ -106,7 +107,7 @@ class CpuConvPixels(Template[GroupConv2d]):
         return {
             "accumulators": config.outputs * config.rows * config.vectors,
             "promise": self._promise(config),
-            "input_block_bytes": self._staged_bytes(config),
+            **cache_use(self.device, input_block=self._staged_bytes(config)),
             "balance": balance(blocks, self.threads),
         }
 

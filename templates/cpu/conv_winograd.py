@@ -26,6 +26,7 @@ from tuner.templates.cpu.blocking import (
     MAX_STAGED_BYTES,
     balance,
     block_sizes,
+    cache_use,
     lanes_knob,
     narrowest_covering,
     too_many_registers,
@@ -116,7 +117,8 @@ class CpuConvWinograd(Template[GroupConv2d]):
             "accumulators": totals,
             "reuse": totals / (config.rows + config.vectors),
             "tile_fill": filled(self._patches, config.rows),
-            "input_block_bytes": self._staged_bytes(config),
+            "register_use": totals / self.device.registers,
+            **cache_use(self.device, input_block=self._staged_bytes(config)),
             "balance": balance(blocks, self.threads),
         }
 

@@ -27,6 +27,7 @@ from tuner.templates.cpu.blocking import (
     Blocks,
     balance,
     block_sizes,
+    cache_use,
     lanes_knob,
     narrowest_covering,
     parallel_blocks,
@@ -90,8 +91,7 @@ class MatmulTemplate(Template[Weighted]):
         }
 
     def violation(self, config: Config) -> str | None:
-        needed = registers_needed(config.rows * config.vectors, config.rows, config.vectors)
-        return too_many_registers(needed, self.device)
+        return too_many_registers(self._registers(config), self.device)
 
     def default(self) -> Mapping[str, Any]:
         knobs, (groups, m, n, depth) = self.knobs(), self.sizes
@@ -131,9 +131,13 @@ class MatmulTemplate(Template[Weighted]):
             "accumulators": totals,
             "reuse": totals / (config.rows + config.vectors),
             "tile_fill": filled(m, config.rows) * filled(n, width),
-            "panel_bytes": config.depth_block * width * FLOAT_BYTES,
-            "input_block_bytes": config.depth_block * config.row_block * FLOAT_BYTES,
-            "weight_block_bytes": config.depth_block * config.column_block * FLOAT_BYTES,
+            "register_use": self._registers(config) / self.device.registers,
+            **cache_use(
+                self.device,
+                panel=config.depth_block * width * FLOAT_BYTES,
+                input_block=config.depth_block * config.row_block * FLOAT_BYTES,
+                weight_block=config.depth_block * config.column_block * FLOAT_BYTES,
+            ),
             "balance": balance([(groups, 1), *blocks], self.threads),
         }
 
@@ -155,6 +159,9 @@ class MatmulTemplate(Template[Weighted]):
             for slab in k.range(depth, step=config.depth_block, name="slab"):
                 for rows, columns in self._tiles(k, config, row_block, column_block):
                     self._tile(k, config, operands, slab, rows, columns)
+
+    def _registers(self, config: Config) -> int:
+        return registers_needed(config.rows * config.vectors, config.rows, config.vectors)
 
     def _pack_weight(self, k: Builder, width: int) -> Tensor:
         """panels[group, panel, step, column], with zeros past the last column."""

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tuner.cli import options
+from tuner.core.errors import InputError
 
 if TYPE_CHECKING:
     from tuner.core.store import Store
 
-app = typer.Typer(help="Look into the log.", no_args_is_help=True)
+app = typer.Typer(help="Look into the log, and look after it.", no_args_is_help=True)
 
 
 @app.command("list")
@@ -32,6 +33,29 @@ def list_log(
             _list_trials(log, limit, failed, json)
         else:
             _list_schedules(log, json)
+
+
+@app.command()
+def invalidate(
+    job: Annotated[str | None, typer.Option(metavar="ID", help="The trials of this job.")] = None,
+    worker: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The trials of this worker, or host.")
+    ] = None,
+    db: options.Db = None,
+    json: options.Json = False,
+) -> None:
+    """Stop trusting some trials. What they won passes to the best of the rest."""
+    from tuner.cli import output
+    from tuner.logs import open_log
+
+    with open_log(db) as log:
+        if not (count := log.invalidate(job, worker)):
+            hint = "`tuner log list --trials --json` shows each trial's job and worker"
+            raise InputError(f"{log.location} has no such trials that still count; {hint}")
+    if json:
+        output.print_json([{"invalidated": count}], single=True)
+    else:
+        print(f"invalidated {count} trial{'s' * (count > 1)}")
 
 
 def _list_schedules(log: "Store", json: bool) -> None:
@@ -69,7 +93,7 @@ def _list_trials(log: "Store", limit: int, failed: bool, json: bool) -> None:
             trial.id[:8],
             spell(trial.workload),
             trial.phase,
-            trial.status,
+            "invalidated" if trial.invalidated else trial.status,
             output.latency(trial.latency),
             trial.message or output.settings(trial.config),
         )

@@ -46,7 +46,8 @@ class Progress:
         states, waited = [result["state"] for result in results], time.monotonic() - self._drawn
         before, self._states = self._states + ["waiting"] * len(states), states
         changed = [i for i, state in enumerate(states) if state != before[i]]
-        current = next((i for i, state in enumerate(states) if state != "done"), len(states) - 1)
+        working = (i for i, state in enumerate(states) if state in ("searching", "comparing"))
+        current = next(working, changed[-1] if changed else 0)
         if self._console.is_terminal:
             if changed or waited > _REDRAW_SECONDS:
                 self._live.update(self._screen(results, current, note), refresh=True)

@@ -33,6 +33,9 @@ def tune(
     cold_cache: Annotated[
         bool, typer.Option("--cold-cache", help="Empty the caches before each timed call.")
     ] = False,
+    remeasure: Annotated[
+        bool, typer.Option("--remeasure", help="Doubt the log's times, and take them again.")
+    ] = False,
     server: Annotated[
         str | None, typer.Option(metavar="URL", help="Submit a job to this service, and follow it.")
     ] = None,
@@ -55,6 +58,7 @@ def tune(
         "strategy": strategy,
         "seed": seed,
         "cold_cache": cold_cache,
+        "remeasure": remeasure,
     }
     if server is None:
         if priority or detach:

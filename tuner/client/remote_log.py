@@ -55,6 +55,10 @@ class RemoteLog:
     def settle(self, finals: Sequence[Trial], default: Trial) -> None:
         self._write({"trials": [trial.to_dict() for trial in finals], "default": default.id})
 
+    def invalidate(self, job: str | None = None, worker: str | None = None) -> int:
+        request = {"job": job, "worker": worker}
+        return self._service.post(wire.Accepted, "/v1/trials/invalidate", request).accepted
+
     def trials(self, key: str) -> list[Trial]:
         query = {"key": key, "limit": _PAGE}
         pages = self._patiently(lambda: [*self._service.pages(wire.Trials, "/v1/trials", **query)])
@@ -86,7 +90,10 @@ class RemoteLog:
             return [Answer(_record(model), outage=str(error)) for model in cached]
         for key, schedule in zip(keys, answer.schedules, strict=True):
             self._cache.put(key, schedule.record)
-        return [Answer(_record(s.record), s.reason) for s in answer.schedules]
+        return [
+            Answer(_record(s.record), s.reason, tuple(near.to_record() for near in s.nearest))
+            for s in answer.schedules
+        ]
 
     def _unless_down(self, request: Any, *arguments: Any) -> Any:
         until, message = _outages.get(self.location, (0.0, ""))

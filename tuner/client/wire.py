@@ -117,6 +117,7 @@ class TrialModel(BaseModel):
     phase: Phase = Phase.SEARCH
     samples: Annotated[tuple[Seconds, ...], Field(max_length=1000)] = ()
     latency: float | None = Field(None, description="The median sample. Ignored in a request.")
+    control: Seconds | None = None
     cold_cache: bool = False
     report: dict[Word, Annotated[float, Field(ge=-1e15, le=1e15)]] = {}
     message: Text = ""
@@ -126,6 +127,7 @@ class TrialModel(BaseModel):
     compiler_version: Text = ""
     driver_version: Text = ""
     created: AwareDatetime
+    invalidated: bool = False
 
     @model_validator(mode="after")
     def _check_outcome(self) -> Self:
@@ -154,7 +156,7 @@ class RecordModel(BaseModel):
     settled: bool
 
     def to_record(self) -> Record:
-        return Record(**self.model_dump(exclude={"config"}), config=Config(self.config))
+        return Record(**self.model_dump(exclude={"config", "key"}), config=Config(self.config))
 
 
 class TrialsRequest(Request):
@@ -163,6 +165,11 @@ class TrialsRequest(Request):
     default: Identifier | None = Field(
         None, description="If the trials are one final round: the id of the default config's."
     )
+
+
+class InvalidateRequest(Request):
+    job: Identifier | None = None
+    worker: Text | None = Field(None, description="A worker's name, or its host's.")
 
 
 class TargetedRequest(Request):
@@ -184,6 +191,7 @@ class JobRequest(TargetedRequest):
     strategy: Name = "xgboost"
     seed: Count = 0
     cold_cache: bool = False
+    remeasure: bool = False
 
 
 class ScheduleModel(BaseModel):
@@ -196,6 +204,8 @@ class ScheduleModel(BaseModel):
     reason: str
     trial: str | None
     record: RecordModel | None = Field(description="As stored, for clients with other templates.")
+    origin: RecordModel | None = Field(None, description="Of a transferred config.")
+    nearest: list[RecordModel] = Field([], description="Where there is no record: the likest.")
 
 
 class Schedules(BaseModel):
@@ -204,6 +214,7 @@ class Schedules(BaseModel):
 
 class ResultModel(BaseModel):
     workload: dict[str, Any]
+    uses: int = 1
     state: str
     config: Knobs | None
     latency: float | None
@@ -256,8 +267,26 @@ class Trials(Paged):
     trials: list[TrialModel]
 
 
+class KeyedRecord(RecordModel):
+    key: str
+
+
 class Records(Paged):
-    schedules: list[RecordModel]
+    schedules: list[KeyedRecord]
+
+
+class KnobModel(BaseModel):
+    name: str
+    importance: float = Field(description="Its share of what the knobs explain.")
+    best: bool | int | float | str | None = Field(description="Its value in the fastest trial.")
+
+
+class InsightModel(BaseModel):
+    knobs: list[KnobModel]
+    times: list[tuple[float, float]] = Field(
+        description="Predicted and measured seconds, each by a model that did not see that trial."
+    )
+    correlation: float | None = Field(description="Of their ranks.")
 
 
 class Misses(BaseModel):

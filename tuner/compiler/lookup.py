@@ -6,19 +6,20 @@ from dataclasses import replace
 from functools import partial
 
 from tuner.core.errors import ConfigError, NoScheduleError, ServiceDownError, TunerWarning
-from tuner.core.schedule import Schedule
+from tuner.core.schedule import Record, Schedule
 from tuner.core.store import Answer, Store
 from tuner.core.target import TargetLike
-from tuner.core.workload import WorkloadLike, as_workload
+from tuner.core.workload import WorkloadLike, as_workload, spell
 from tuner.logs import LogLike, open_log
 from tuner.runtime.devices import resolve
 from tuner.templates.catalog import Catalog
+from tuner.templates.transfer import transfer
 
 
 def best(
     workload: WorkloadLike, target: TargetLike = "cpu", *, db: LogLike = None, strict: bool = False
 ) -> Schedule:
-    """The log's best schedule, else the default. It never measures.
+    """The log's schedule, else one from the nearest tuned, else the default. It never measures.
 
     With `strict`, anything but an exact schedule raises `NoScheduleError`. A workload with a
     run-time size is answered for its first typical size; `workload.typical()` lists them all.
@@ -59,6 +60,12 @@ def choose(catalog: Catalog, answer: Answer) -> Schedule:
             config=catalog.default, source="exact", reason="there is nothing to compute"
         )
     if record is None:
+        if transferred := transfer(catalog, answer):
+            config, near = transferred
+            reason = f"not tuned; adapted from {_describe(near, catalog)}"
+            return schedule(
+                config=config, source="transferred", reason=reason, trial=near.trial, origin=near
+            )
         return schedule(config=catalog.default, source="default", reason=answer.miss)
 
     origin = f"version {record.template_version} of {record.config['template']}"
@@ -69,7 +76,9 @@ def choose(catalog: Catalog, answer: Answer) -> Schedule:
         return schedule(config=catalog.default, source="default", reason=reason)
     if config != record.config or catalog.version(config) != record.template_version:
         reason = f"trial {record.trial} won with {origin}, which is now {catalog.version(config)}"
-        return schedule(config=config, source="transferred", reason=reason, trial=record.trial)
+        return schedule(
+            config=config, source="transferred", reason=reason, trial=record.trial, origin=record
+        )
     how = "won the latest final round" if record.settled else "leads a run that has not finished"
     return schedule(
         config=config,
@@ -78,3 +87,10 @@ def choose(catalog: Catalog, answer: Answer) -> Schedule:
         latency=record.latency,
         trial=record.trial,
     )
+
+
+def _describe(record: Record, catalog: Catalog) -> str:
+    """With its target, as far as that is not the catalog's."""
+    device = f" on {record.device}" * (record.device != catalog.target.device.name)
+    threads = f" with threads={record.threads}" * (record.threads != catalog.target.threads)
+    return spell(record.workload) + device + threads

@@ -31,6 +31,7 @@ class Job:
     strategy: str = "xgboost"
     seed: int = 0
     cold_cache: bool = False
+    remeasure: bool = False
 
     state: JobState = JobState.QUEUED
     message: str = ""  # what it waits for, or why it failed

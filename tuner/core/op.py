@@ -1,5 +1,6 @@
 """The contract of an op: what is computed, whatever the device."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
@@ -79,6 +80,20 @@ class Op(BaseModel):
         """The reference's outputs, computed in float64."""
         result = self.reference(*(np.asarray(array, dtype=np.float64) for array in inputs))
         return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+    def traits(self) -> dict[str, float]:
+        """Where this workload lies among the op's others, for one to learn from its neighbours.
+
+        A size that doubles moves it by 1.
+        """
+        traits = {}
+        for field, value in self.model_dump(mode="json").items():
+            for place, item in enumerate(value if isinstance(value, list) else [value]):
+                if isinstance(item, int) and not isinstance(item, bool):
+                    traits[f"{field} {place}"] = math.log2(max(item, 1))
+                else:
+                    traits[f"{field} {place} is {item}"] = 0.25
+        return traits
 
     def identity(self) -> dict[str, Any]:
         """The fields that are not at their default, so that a new field orphans no schedule."""

@@ -40,6 +40,10 @@ class Record:
     template_version: int
     settled: bool  # by a final round; an interrupted run leaves it unsettled
 
+    @property
+    def key(self) -> str:
+        return schedule_key(self.workload, self.device, self.threads)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
@@ -52,6 +56,7 @@ class Schedule:
     reason: str
     latency: float | None = None
     trial: str | None = None
+    origin: Record | None = None  # of a transferred config
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -63,4 +68,5 @@ class Schedule:
             "source": self.source,
             "reason": self.reason,
             "trial": self.trial,
+            "origin": self.origin and vars(self.origin),
         }

@@ -2,12 +2,15 @@
 
 import itertools
 import math
+import numbers
 import random
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 from tuner.core.errors import ConfigError, suggest
+
+_LONG_KNOB = 24  # values
 
 
 class Config(dict[str, Any]):
@@ -92,21 +95,36 @@ class Space:
         """A random valid config, or None if so many attempts find none."""
         return next(filter(self.is_valid, (self.draw(rng) for _ in range(attempts))), None)
 
-    def mutate(self, config: Config, rng: random.Random) -> Config:
-        """A neighbour that differs in one knob, and may not be valid."""
-        free = [knob for knob, values in self.knobs.items() if len(values) > 1]
-        if not free:
-            return config
-        knob = rng.choice(free)
-        values, position = self.knobs[knob], self._positions[knob][config[knob]]
-        step = rng.choice((-1, 1)) if rng.random() < 0.5 else rng.randrange(1, len(values))
-        return Config(config, **{knob: values[(position + step) % len(values)]})
+    def neighbours(self, config: Config) -> Iterator[Config]:
+        """The combinations that differ in one knob. Along a long knob, they thin out."""
+        for knob, values in self.knobs.items():
+            own = self._positions[knob][config[knob]]
+            positions: Iterable[int] = range(len(values))
+            if len(values) > _LONG_KNOB:
+                steps = (1 << shift for shift in range(len(values).bit_length()))
+                positions = (own + sign * step for step in steps for sign in (-1, 1))
+            for position in positions:
+                if position != own and 0 <= position < len(values):
+                    yield Config(config, **{knob: values[position]})
 
-    def features(self, config: Config) -> dict[str, float]:
-        """The config as numbers: each knob's position among its values, and any extras."""
-        positions = {knob: float(self._positions[knob][config[knob]]) for knob in self.knobs}
-        extras = self._features(config) if self._features else {}
-        return positions | {f"feature:{name}": value for name, value in extras.items()}
+    def nearest(self, config: Mapping[str, Any]) -> Config | None:
+        """The combination most like a config of another space, if that has every knob."""
+        if not self.knobs.keys() <= config.keys():
+            return None
+        return Config((knob, closest(values, config[knob])) for knob, values in self.knobs.items())
+
+    @property
+    def parts(self) -> Mapping[Any, "Space"]:
+        """The plain spaces that this one is made of."""
+        return {None: self}
+
+    def part_of(self, config: Mapping[str, Any]) -> Any:
+        """The key, in `parts`, of the one that holds a config."""
+        return None
+
+    def features(self, config: Config) -> Mapping[str, float]:
+        """What is known of a config beyond its knobs."""
+        return self._features(config) if self._features else {}
 
 
 class UnionSpace(Space):
@@ -141,13 +159,24 @@ class UnionSpace(Space):
         name = rng.choice(self.knobs[self._selector])
         return self._join(name, self._parts[name].draw(rng))
 
-    def mutate(self, config: Config, rng: random.Random) -> Config:
-        name, rest = self._split(config)
-        return self._join(name, self._parts[name].mutate(rest, rng))
+    def neighbours(self, config: Config) -> Iterator[Config]:
+        return self._parts[config[self._selector]].neighbours(config)
 
-    def features(self, config: Config) -> dict[str, float]:
+    def nearest(self, config: Mapping[str, Any]) -> Config | None:
+        part = self._parts.get(config.get(self._selector, ""))
+        knobs = part.nearest(config) if part else None
+        return None if knobs is None else self._join(config[self._selector], knobs)
+
+    @property
+    def parts(self) -> Mapping[Any, Space]:
+        return self._parts
+
+    def part_of(self, config: Mapping[str, Any]) -> Any:
+        return config[self._selector]
+
+    def features(self, config: Config) -> Mapping[str, float]:
         name, rest = self._split(config)
-        return super().features(config) | self._parts[name].features(rest)
+        return self._parts[name].features(rest)
 
     def _split(self, config: Mapping[str, Any]) -> tuple[str, Config]:
         rest = Config(config)
@@ -155,6 +184,22 @@ class UnionSpace(Space):
 
     def _join(self, name: str, config: Config) -> Config:
         return Config({self._selector: name, **config})
+
+
+def is_amount(value: object) -> TypeGuard[float]:
+    """Whether a knob's value is a size or a count, and not merely a choice."""
+    is_number = isinstance(value, int | float | numbers.Real) and not isinstance(value, bool)
+    return is_number and 0 <= value < 2**100  # type: ignore[operator]
+
+
+def closest(values: Sequence[Any], wanted: Any) -> Any:
+    """`wanted` if it is one of the values; else the nearest amount by ratio, or the first."""
+    if wanted in values:
+        return values[values.index(wanted)]
+    if not is_amount(wanted):
+        return values[0]
+    amounts = filter(is_amount, values)
+    return min(amounts, key=lambda v: abs(math.log((v + 0.5) / (wanted + 0.5))), default=values[0])
 
 
 def _distinct(knob: str, values: Iterable[Any]) -> tuple[Any, ...]:

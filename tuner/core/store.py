@@ -13,10 +13,11 @@ from tuner.core.workload import Workload
 
 @dataclass(frozen=True)
 class Answer:
-    """A log's record for a workload, or why it has none."""
+    """A log's record for a workload, or why it has none and the records that are most like it."""
 
     record: Record | None
     miss: str = ""
+    nearest: tuple[Record, ...] = ()
     outage: str = ""  # why the log could not be asked; the record is then a cached one
 
 
@@ -37,6 +38,12 @@ class Store(Protocol):
 
     def settle(self, finals: Sequence[Trial], default: Trial) -> None:
         """Commit a final round, of which `default` is one. Its winner replaces the best."""
+
+    def invalidate(self, job: str | None = None, worker: str | None = None) -> int:
+        """Disown a job's trials, or those of a worker or a host. Returns how many there were.
+
+        A schedule that one of them won passes to the best of the rest.
+        """
 
     def trials(self, key: str) -> list[Trial]:
         """The trials under a key, oldest first."""

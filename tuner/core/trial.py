@@ -23,6 +23,7 @@ class Status(StrEnum):
 class Phase(StrEnum):
     SEARCH = "search"
     CUT_SHORT = "cut_short"  # verified, but too slow to be worth all its samples
+    DUPLICATE = "duplicate"  # the same code as an earlier trial, whose samples it repeats
     FINAL = "final"
 
 
@@ -38,6 +39,7 @@ class Trial:
     status: Status
     phase: Phase = Phase.SEARCH
     samples: tuple[float, ...] = ()
+    control: float | None = None  # the default config's seconds a call, timed beside this
     cold_cache: bool = False  # whether caches were emptied before each timed call
     report: dict[str, float] = field(default_factory=dict)  # the compiler's, such as registers
     message: str = ""
@@ -47,6 +49,7 @@ class Trial:
     compiler_version: str = ""
     driver_version: str = ""
     created: datetime = field(default_factory=lambda: datetime.now(UTC))
+    invalidated: bool = False  # it stays in the log, and counts for nothing
 
     @property
     def latency(self) -> float | None:

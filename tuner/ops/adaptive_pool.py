@@ -98,6 +98,17 @@ class AdaptivePool(Op):
         visits = math.prod(size + windows - math.gcd(size, windows) for size, windows in axes)
         return known(self.input)[0] * self.channels * visits
 
+    def traits(self) -> dict[str, float]:
+        sizes = {
+            "batch": max(known(self.input)[0], 1),
+            "channels": self.channels,
+            "window": self.terms(),
+            "windows": math.prod(self.output_size),
+            "width": self.in_size[-1],
+        }
+        traits = {name: math.log2(size) for name, size in sizes.items()}
+        return traits | {"channels_last": 16.0 * self.channels_last}
+
     def reference(self, x: Array) -> Array:
         # A box's mean or maximum can be taken one axis at a time.
         for axis, windows in enumerate(self.output_size, start=1 if self.channels_last else 2):

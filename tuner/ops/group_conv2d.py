@@ -1,5 +1,6 @@
 """Two-dimensional convolution: plain, grouped or depthwise."""
 
+import math
 from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
@@ -106,6 +107,17 @@ class GroupConv2d(WeightedOp):
         if self.channels_last:
             return {"y": (self.input[0], *self.out_size, self.out_channels)}
         return {"y": (self.input[0], self.out_channels, *self.out_size)}
+
+    def traits(self) -> dict[str, float]:
+        # A group's width decides how vectors are filled, until it is several vectors wide.
+        widths = {"inputs": self.group_inputs, "outputs": self.group_outputs}
+        traits = {name: math.log2(width * min(width, 64)) / 2 for name, width in widths.items()}
+        shape = {"groups": self.groups, "batch": max(known(self.input)[0], 1)}
+        shape |= dict(zip(("height", "width"), self.out_size, strict=True))
+        traits |= {name: math.log2(size) / 2 for name, size in shape.items()}
+        for name in ("kernel", "stride", "dilation"):
+            traits[name] = math.log2(math.prod(getattr(self, name)))
+        return traits | {self.layout: 8.0, self.activation: 0.1, "bias": self.bias / 10}
 
     def reference(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
         top, left, bottom, right = self.padding

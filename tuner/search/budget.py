@@ -33,9 +33,9 @@ class Budget:
     def trials_left(self, spent: int) -> float:
         return math.inf if self.trials is None else self.trials - spent
 
-    def share(self, workloads: int) -> "Budget":
-        """The next workload's part. What it leaves unspent goes to those after it."""
-        return Budget(self.trials, time.monotonic() + self.seconds_left / workloads)
+    @property
+    def has_deadline(self) -> bool:
+        return self.deadline < math.inf
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:

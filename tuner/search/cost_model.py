@@ -1,54 +1,64 @@
-"""An XGBoost model of how fast a config is."""
+"""The XGBoost model of how fast a config is, and what it is taught."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from tuner.core.op import Array
-from tuner.core.space import Config
 
-_TREES = 30
 _SETTINGS = {
-    "max_depth": 5,
-    "learning_rate": 0.25,
+    "learning_rate": 0.35,
     "min_child_weight": 0,
-    "subsample": 0.85,
-    "colsample_bylevel": 0.6,
+    "subsample": 0.8,
+    "colsample_bylevel": 0.5,
     "tree_method": "exact",
     "nthread": 1,  # idle OpenMP threads would spin while a candidate is timed
+    "verbosity": 0,
 }
 
 
-class CostModel:
-    """Learns speed as a share of the best so far, which keeps its attention on the fast end.
+def merits(seconds: Sequence[float | None]) -> Array:
+    """The cube of each speed's share of the best, so that errors count most at the fast end.
 
-    A failure counts as no speed at all.
+    A failure counts as a slow result, and not as no speed at all: the fastest configs often lie
+    at the edge of a region that fails.
     """
+    speeds = np.array([1 / max(time, 1e-300) if time else np.nan for time in seconds])
+    speeds[np.isnan(speeds)] = np.nanquantile(speeds, 0.25)
+    return np.asarray((speeds / speeds.max()) ** 3)
 
+
+def rank_correlation(a: Array, b: Array) -> float:
+    """Spearman's; 0 where either side is all one value."""
+    ranks = []
+    for values in (a, b):
+        ordered = np.sort(values)
+        ranks.append(ordered.searchsorted(values) + ordered.searchsorted(values, "right") - len(a))
+    return float(ranks[0] @ ranks[1] / (np.linalg.norm(ranks[0]) * np.linalg.norm(ranks[1]) or 1))
+
+
+class CostModel:
     def __init__(
         self,
-        features: Callable[[Config], Mapping[str, float]],
-        results: Sequence[tuple[Config, float | None]],
+        table: Array,
+        labels: Array,
         seed: int,
+        trees: int = 16,
+        depth: int = 4,
+        weights: Array | None = None,
     ) -> None:
         import xgboost  # slow to import, and other strategies do without it
 
-        self._features = features
-        rows = [features(config) for config, _ in results]
-        self._columns = list(dict.fromkeys(name for row in rows for name in row))
-        speeds = np.array([0.0 if seconds is None else 1 / seconds for _, seconds in results])
-        data = xgboost.DMatrix(self._matrix(rows), label=(speeds / speeds.max()) ** 2, nthread=1)
-        self._booster = xgboost.train(_SETTINGS | {"seed": seed}, data, _TREES)
+        data = xgboost.DMatrix(table, label=labels, weight=weights, nthread=1)
+        self._columns = table.shape[1]
+        self._booster = xgboost.Booster(_SETTINGS | {"seed": seed, "max_depth": depth}, [data])
+        for tree in range(trees):
+            self._booster.update(data, tree)
 
-    def rank(self, configs: Sequence[Config]) -> list[Config]:
-        """The configs, from the fastest predicted to the slowest."""
-        if not configs:
-            return []
-        scores = self._booster.inplace_predict(self._matrix(list(map(self._features, configs))))
-        return [configs[index] for index in np.argsort(-scores, kind="stable")]
+    def predict(self, table: Array) -> Array:
+        return np.asarray(self._booster.inplace_predict(table), float)
 
-    def _matrix(self, rows: Sequence[Mapping[str, float]]) -> Array:
-        return np.array(
-            [[row.get(name, math.nan) for name in self._columns] for row in rows], np.float32
-        )
+    def gains(self) -> Array:
+        """How much of the error each column removed."""
+        found = self._booster.get_score(importance_type="total_gain")
+        return np.array([found.get(f"f{column}", 0.0) for column in range(self._columns)])

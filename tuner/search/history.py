@@ -12,22 +12,32 @@ Inspect = Callable[[Sequence[Config]], Sequence[Report] | None]
 
 class History:
     def __init__(self) -> None:
-        self._seen: set[Hashable] = set()
+        self._pending: dict[Hashable, Config] = {}
         self._results: dict[Hashable, tuple[Config, float | None]] = {}
-
         self._reports: dict[Hashable, Report] = {}
+
+    def __len__(self) -> int:
+        return len(self._pending) + len(self._results)
 
     def __contains__(self, config: Config) -> bool:
         """Whether a config has been proposed or measured."""
-        return config_key(config) in self._seen
+        return self.has_key(config_key(config))
+
+    def has_key(self, key: Hashable) -> bool:
+        return key in self._results or key in self._pending
 
     def reserve(self, config: Config) -> None:
-        self._seen.add(config_key(config))
+        if config not in self:
+            self._pending[config_key(config)] = config
 
     def record(self, config: Config, seconds: float | None) -> None:
         """A config's latest result replaces any earlier one."""
-        self.reserve(config)
+        self._pending.pop(config_key(config), None)
         self._results[config_key(config)] = config, seconds
+
+    @property
+    def pending(self) -> list[Config]:
+        return list(self._pending.values())
 
     def describe(self, config: Config, report: Report) -> None:
         self._reports[config_key(config)] = report

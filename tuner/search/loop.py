@@ -1,132 +1,219 @@
-"""The tuning loop for one workload: search until the budget ends, then hold a final round."""
+"""The tuning loop for one workload: one or more stretches of search, then a final round."""
 
+import math
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 
-from tuner.core.errors import ConfigError, TuningError
+from tuner.core.errors import TuningError
 from tuner.core.schedule import key_for
 from tuner.core.space import Config, config_key
 from tuner.core.store import Store
-from tuner.core.trial import Phase, Status, Trial
+from tuner.core.trial import Phase, Trial
 from tuner.measure.measurer import Measurer
+from tuner.search import memory
 from tuner.search.budget import Budget
+from tuner.search.drift import Drift
+from tuner.search.history import Report
 from tuner.search.result import Result, State
 from tuner.search.search import Search
 from tuner.templates.catalog import Catalog
 
-_FINALISTS = 4  # beside the default and the log's best
-_FINAL_SECONDS = 0.4
-_CUTOFF = 1.5  # times the best, past which a candidate gets no more samples
+_FINALISTS = range(4, 11)  # beside the favourites: one for every 25 trials
+_FINAL_SHARE, _FINAL_SECONDS = 0.05, (0.15, 1.5)  # of the search's time, within these bounds
+_CUTOFF = 1.3  # times the best, past which a candidate gets no more samples
 _HOPELESS = 8  # failures with no success
+_THINKING_SHARE = 0.12  # of the time; past it, each fit of the models must serve more trials
+_LARGEST_BATCH = 24
+
+
+@dataclass(frozen=True)
+class Options:
+    strategy: str = "xgboost"
+    seed: int = 0
+    remeasure: bool = False
 
 
 class TuningLoop:
     """If the log has trials of the measurer's job, the loop continues from them.
 
-    `report` is called often, and may raise to stop the loop.
+    `measuring` gives the measurer for a stretch. `report` is called often, and may raise to stop
+    the loop.
     """
 
     def __init__(
         self,
         catalog: Catalog,
-        measurer: Measurer,
+        measuring: Callable[[Catalog], AbstractContextManager[Measurer]],
         log: Store,
         report: Callable[[Result], None],
-        strategy: str,
-        seed: int,
+        options: Options,
+        uses: int = 1,
     ) -> None:
-        self.result = Result(catalog.workload, catalog.target)
+        self.result = Result(catalog.workload, catalog.target, uses)
+        self.is_exhausted = catalog.workload.is_empty
+        self.setup_seconds = 0.0  # before a stretch's first trial: the reference, mostly
         self._catalog = catalog
-        self._search = Search(
-            catalog.space, strategy, seed, inspect=partial(measurer.reports, catalog)
-        )
-        self._measurer = measurer
+        self._search = Search(catalog.space, options.strategy, options.seed, inspect=self._inspect)
+        self._measuring = measuring
         self._log = log
         self._report = report
+        self._remeasure = options.remeasure
+        self._drift = Drift()
+        self._trials: dict[Hashable, Trial] = {}  # each config's latest
         self._counted: set[str] = set()
+        self._favourites: list[Config] = []
+        self._doubted: list[Trial] = []  # to be measured again, the fastest first
+        self._proposed: list[Config] = []
         self._first_failure: Trial | None = None
-        self._trial_seconds = 0.0
+        self._trial_seconds = self._asking_seconds = 0.0
 
-    def run(self, budget: Budget) -> Result:
+    @property
+    def closing_seconds(self) -> float:
+        """What the final round will take."""
+        return self._final_seconds + (self._finalists + 2) * self._trial_seconds
+
+    def run(self, budget: Budget, is_last: Callable[[], bool] = lambda: True) -> None:
+        """One stretch, and then the final round if it `is_last`."""
         self._started = time.monotonic() - self.result.seconds
         if not self._catalog.workload.is_empty:
-            favourites = self._recall()
-            self._enter("searching")
-            self._explore(budget, [c for c in favourites if c not in self._search.history])
-            self._enter("comparing")
-            self._settle(favourites)
-        self._enter("done")
-        return self.result
+            with self._stretch():
+                self._enter("searching")
+                self._explore(budget, closes=is_last)
+                if not is_last():
+                    self._drain()
+                    return self._enter("paused")
+                self._enter("comparing")
+                self._settle()
+        return self._enter("done")
 
-    def _recall(self) -> list[Config]:
-        """Tell the search what the log knows. Returns the log's best, if valid, and the default."""
+    @contextmanager
+    def _stretch(self) -> Iterator[None]:
+        with self._measuring(self._catalog) as self._measurer:
+            if not self._favourites:
+                self._begin()
+            yield
+
+    def _begin(self) -> None:
         catalog = self._catalog
-        for trial in self._log.trials(key_for(catalog.workload, catalog.target)):
-            # A finalist has run in time before, so its time-out was the machine's doing.
-            is_mishap = trial.phase == Phase.FINAL and trial.status == Status.TIMEOUT
-            is_comparable = trial.cold_cache == self._measurer.cold_cache and not is_mishap
-            if is_comparable and trial.template_version == catalog.version(trial.config):
-                with suppress(ConfigError):
-                    self._search.tell(catalog.check(trial.config), trial.latency, trial.report)
-            is_own = trial.job == self._measurer.job and trial.phase != Phase.FINAL
-            if is_own and trial.id not in self._counted:
-                self._count(trial)
-        favourites = [catalog.default]
-        if record := self._log.find([catalog.workload], catalog.target)[0].record:
-            with suppress(ConfigError):
-                favourites.insert(0, catalog.carry_over(record.config))
-        return _distinct(favourites)
-
-    def _explore(self, budget: Budget, first: list[Config]) -> None:
-        result, measurer = self.result, self._measurer
-        for config in first:
+        (answer,) = self._log.find([catalog.workload], catalog.target)
+        self._favourites = _distinct(memory.favourites(catalog, answer))
+        for results, space in memory.related(self._log, catalog, answer):
+            self._search.learn(results, space)
+        earlier = self._recall()
+        self._search.learn([(trial.config, trial.latency) for trial in earlier])
+        self._doubted = sorted((t for t in earlier if t.latency), key=lambda t: t.latency or 0.0)
+        self._proposed = [c for c in self._favourites if c not in self._search.history]
+        for config in self._proposed:
             self._search.history.reserve(config)
-        began = time.monotonic()
-        while not self._is_spent(budget):
+
+    def _recall(self) -> list[Trial]:
+        """Tell the search what the log knows. Returns the trials that `remeasure` sets aside."""
+        catalog, measurer, aside = self._catalog, self._measurer, {}
+        logged = self._log.trials(key_for(catalog.workload, catalog.target))
+        for trial in memory.comparable(logged, catalog, measurer.cold_cache):
+            if self._remeasure and trial.job != measurer.job:
+                aside[config_key(trial.config)] = trial
+            else:
+                self._tell(trial)
+        for trial in logged:
+            if trial.job == measurer.job and trial.phase != Phase.FINAL:
+                self._count(trial)
+        return list(aside.values())
+
+    def _explore(self, budget: Budget, closes: Callable[[], bool]) -> None:
+        result, measurer = self.result, self._measurer
+        began, is_first = time.monotonic(), True
+        was_last = closes()
+        # A stretch that turns out to be the last has nothing more to find.
+        while closes() == was_last and not self._is_spent(budget, was_last):
             room = int(min(measurer.room, budget.trials_left(result.trials + measurer.pending)))
             if room > 0:
-                batch, first = first[:room] or self._search.ask(room), first[room:]
-                measurer.submit(self._catalog, batch)
+                measurer.submit(self._catalog, self._next(room))
             if not measurer.pending:
+                self.is_exhausted = True
                 return
-            trial = measurer.collect(result.latency and result.latency * _CUTOFF)
-            if trial and trial.id not in self._counted:
-                if not measurer.logs_trials:
-                    self._log.add_trial(trial)
-                self._search.tell(trial.config, trial.latency, trial.report)
-                self._count(trial)
+            if trial := self._collect():
                 # The first trial also pays for the reference, and a failure for a new process.
-                if trial.latency and result.trials > 1:
+                if is_first:
+                    self.setup_seconds = time.monotonic() - began
+                elif trial.latency and trial.phase != Phase.DUPLICATE:
                     change = time.monotonic() - began - self._trial_seconds
-                    self._trial_seconds += change / min(result.trials - 1, 8)
-                began = time.monotonic()
-            self._enter("searching")
+                    self._trial_seconds += change / min(max(result.trials - 1, 1), 8)
+                began, is_first = time.monotonic(), False
             if result.failures.total() == result.trials >= _HOPELESS and not self._search.best:
                 raise self._hopeless(f"the first {result.trials} trials")
 
+    def _next(self, count: int) -> list[Config]:
+        history, best = self._search.history, self.result.latency or math.inf
+        # No time that is left in doubt may claim to beat those that were measured again.
+        while len(self._proposed) < count and self._doubted:
+            trial = self._doubted.pop(0)
+            if (trial.latency or 0.0) < best and trial.config not in history:
+                history.reserve(trial.config)
+                self._proposed.append(trial.config)
+        if not self._proposed:
+            began, affordable = time.monotonic(), _THINKING_SHARE * self._trial_seconds
+            batch = min(self._asking_seconds / (affordable or math.inf), self.result.trials / 4)
+            self._proposed = self._search.ask(max(count, min(int(batch), _LARGEST_BATCH)))
+            self.result.thinking_seconds += (spent := time.monotonic() - began)
+            self._asking_seconds = min(spent, 2 * self._asking_seconds or math.inf)
+        batch_now, self._proposed = self._proposed[:count], self._proposed[count:]
+        return batch_now
+
+    def _collect(self) -> Trial | None:
+        """The next trial, if a new one ends soon."""
+        trial = self._measurer.collect(self.result.latency and self.result.latency * _CUTOFF)
+        if is_new := trial is not None and trial.id not in self._counted:
+            assert trial
+            if not self._measurer.logs_trials:
+                self._log.add_trial(trial)
+            self._tell(trial)
+            self._count(trial)
+        self._enter("searching")
+        return trial if is_new else None
+
+    def _drain(self) -> None:
+        while self._measurer.pending:
+            self._collect()
+
+    def _tell(self, trial: Trial) -> None:
+        self._trials[config_key(trial.config)] = trial
+        for told in self._trials.values() if self._drift.note(trial) else [trial]:
+            self._search.tell(told.config, self._drift.seconds(told), told.report)
+
     def _count(self, trial: Trial) -> None:
-        self._counted.add(trial.id)
-        self.result.count(trial)
-        if trial.config == self._catalog.default:
-            self.result.default_latency = trial.latency
-        if trial.latency is None:
-            self._first_failure = self._first_failure or trial
+        if trial.id not in self._counted:
+            self._counted.add(trial.id)
+            self.result.count(trial)
+            if trial.config == self._catalog.default:
+                self.result.default_latency = trial.latency
+            if trial.latency is None:
+                self._first_failure = self._first_failure or trial
 
-    def _is_spent(self, budget: Budget) -> bool:
+    def _inspect(self, configs: Sequence[Config]) -> Sequence[Report] | None:
+        return self._measurer.reports(self._catalog, configs)
+
+    def _is_spent(self, budget: Budget, closes: bool) -> bool:
         """The first trial always runs. After it, time is kept back for the final round."""
-        trials = self.result.trials
-        final_round = _FINAL_SECONDS + (_FINALISTS + 2) * self._trial_seconds
-        return budget.trials_left(trials) <= 0 or (
-            trials > 0 and budget.seconds_left <= final_round
-        )
+        trials, kept_back = self.result.trials, self.closing_seconds if closes else 0.0
+        return budget.trials_left(trials) <= 0 or (trials > 0 and budget.seconds_left <= kept_back)
 
-    def _settle(self, favourites: list[Config]) -> None:
-        default = self._catalog.default
-        fastest = [config for config, _ in self._search.history.fastest(_FINALISTS)]
-        finalists = _distinct([default, *favourites, *fastest])  # the default wins a tie
-        finals = self._measurer.compare(self._catalog, finalists, _FINAL_SECONDS)
+    @property
+    def _finalists(self) -> int:
+        return min(max(self.result.trials // 25, _FINALISTS[0]), _FINALISTS[-1])
+
+    @property
+    def _final_seconds(self) -> float:
+        return min(max(_FINAL_SHARE * self.result.seconds, _FINAL_SECONDS[0]), _FINAL_SECONDS[1])
+
+    def _settle(self) -> None:
+        ranked = (self._trials[config_key(c)] for c, _ in self._search.history.fastest(200))
+        fastest = [t.config for t in ranked if t.phase != Phase.DUPLICATE][: self._finalists]
+        # The default wins a tie.
+        finalists = _distinct([self._catalog.default, *self._favourites, *fastest])
+        finals = self._measurer.compare(self._catalog, finalists, self._final_seconds)
         self._log.settle(finals, default=finals[0])
         if self._measurer.logs_trials:
             self._recall()  # to count those that were under way when time ran out

@@ -9,7 +9,7 @@ from tuner.core.target import ResolvedTarget
 from tuner.core.trial import Status, Trial
 from tuner.core.workload import Workload
 
-State = Literal["waiting", "searching", "comparing", "done"]
+State = Literal["waiting", "searching", "paused", "comparing", "done"]
 
 
 @dataclass
@@ -18,12 +18,14 @@ class Result:
 
     workload: Workload
     target: ResolvedTarget
+    uses: int = 1  # how often it was listed
     state: State = "waiting"
     best: Trial | None = None
     default_latency: float | None = None
     trials: int = 0  # of this run's search; the final round is not counted
     failures: Counter[Status] = field(default_factory=Counter)
     seconds: float = 0.0
+    thinking_seconds: float = 0.0  # of those, in the models and their proposals
     curve: list[tuple[int, float]] = field(default_factory=list)  # each new best: (trials, latency)
 
     def count(self, trial: Trial) -> None:
@@ -52,6 +54,7 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         return {
             "workload": self.workload.to_dict(),
+            "uses": self.uses,
             "device": self.target.device.name,
             "threads": self.target.threads,
             "state": self.state,

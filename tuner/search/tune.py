@@ -1,7 +1,9 @@
 """`tuner.tune`."""
 
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from tuner.core.target import TargetLike
@@ -9,8 +11,9 @@ from tuner.core.workload import Workload, WorkloadLike, as_workload
 from tuner.logs import LogLike, open_log
 from tuner.measure.local import LocalMeasurer
 from tuner.runtime.devices import resolve
+from tuner.search.allocation import spend
 from tuner.search.budget import Budget, check_seconds
-from tuner.search.loop import TuningLoop
+from tuner.search.loop import Options, TuningLoop
 from tuner.search.result import Result
 from tuner.templates.catalog import Catalog
 
@@ -26,6 +29,7 @@ def tune(
     strategy: str = "xgboost",
     timeout: float | None = None,
     cold_cache: bool = False,
+    remeasure: bool = False,
     progress: Callable[[Result], None] | None = None,
 ) -> Any:
     """Search for the fastest kernel, and log every trial.
@@ -34,8 +38,10 @@ def tune(
     run-time size stands for the list of its typical sizes.
 
     `trials` is for each workload and `time_limit`, in seconds, for the whole call; with neither,
-    each workload gets 200 trials. `timeout` is the seconds that one candidate may take. With
-    `cold_cache`, the caches (a GPU's L2) are emptied before each timed call.
+    each workload gets 200 trials. Time goes where latency times uses can still fall most, and a
+    workload has as many uses as it is listed. `timeout` is the seconds that one candidate may take.
+    With `cold_cache`, the caches (a GPU's L2) are emptied before each timed call. With `remeasure`,
+    the log's times for these workloads are doubted, and its fastest configs are timed again.
     `progress` is called with a workload's result whenever that changes.
     """
     budget = Budget.starting_now(trials, time_limit)
@@ -45,20 +51,21 @@ def tune(
     items: Any = workload if is_list else [workload]
     given = [as_workload(item) for item in items]
     workloads = [typical for item in given for typical in item.typical()]
-    report = progress or (lambda result: None)
+    report, options = progress or (lambda result: None), Options(strategy, seed, remeasure)
 
     with open_log(db) as log, LocalMeasurer(uuid.uuid4().hex, timeout, cold_cache) as measurer:
         resolved = resolve(target, log)
         loops: dict[Workload, TuningLoop] = {}
-        for distinct in dict.fromkeys(workloads):
+        for distinct, uses in Counter(workloads).items():
             catalog = Catalog(distinct, resolved)
             measurer.check(catalog)
-            loops[distinct] = TuningLoop(catalog, measurer, log, report, strategy, seed)
+            loops[distinct] = TuningLoop(
+                catalog, lambda _: nullcontext(measurer), log, report, options, uses
+            )
         log.add_device(resolved.device)
         for loop in loops.values():
             report(loop.result)
-        for done, loop in enumerate(loops.values()):
-            loop.run(budget.share(len(loops) - done))
+        spend(list(loops.values()), budget)
 
     results = [loops[item].result for item in workloads]
     return results if is_list or given[0].is_dynamic else results[0]

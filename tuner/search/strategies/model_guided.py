@@ -1,57 +1,108 @@
-"""A cost model ranks random configs and neighbours of the best; a share stays random."""
+"""Models pick among random configs, neighbours of the best, and their own earlier favourites."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from itertools import islice
+from typing import TYPE_CHECKING
 
-from tuner.core.space import Config, config_key
-from tuner.search.cost_model import CostModel
+import numpy as np
+
+from tuner.core.op import Array
+from tuner.core.space import Config
+from tuner.search.cost_model import CostModel, merits
+from tuner.search.encoding import Encoding, Point, feature_names, feature_table
 from tuner.search.strategies.uniform import RandomStrategy
 
-_WARM_UP = 6  # results before the model is asked
-_RANDOM_SHARE = 0.1
-_DRAWS = 200
-_LESSONS = 500
+if TYPE_CHECKING:
+    from tuner.search.uncertainty import Likeness
+
+_WARM_UP = 8  # results before the models are asked
+_RANDOM_SHARE = 0.03
+_LESSONS = 200  # results that the models learn from
+_DRAWS, _ATTEMPTS = 100, 600  # new random candidates in a round, and tries to find them
+_CARRIED = 300  # candidates that stay for the next round
+_PARENTS = 4
+_FINALISTS = 100  # candidates that a batch is picked from, beside their neighbours
 _SHORTLIST = 8
-_PARENTS = 5
-_NEIGHBOURS = 30  # of each parent
 
 
 class ModelGuidedStrategy(RandomStrategy):
+    _carried: Sequence[Point] = ()
+
     def propose(self) -> Iterator[Config]:
         at_random = super().propose()
         if len(self.history.results) >= _WARM_UP and self.history.fastest(1):
-            for config in self._inspected(self._ranked()):
-                if self.rng.random() < _RANDOM_SHARE and (lucky := next(at_random, None)):
-                    yield lucky
-                if config not in self.history:
-                    yield config
+            guided, share = self._inspected(self._picks()), _RANDOM_SHARE
+        else:
+            guided, share = self._suggestions(), 0.0
+        for config in guided:
+            if self.rng.random() < share and (lucky := next(at_random, None)):
+                yield lucky
+            if config not in self.history:
+                yield config
         yield from at_random
 
-    def _ranked(self) -> list[Config]:
-        model = CostModel(self._features, self._lessons(), seed=self.rng.getrandbits(31))
-        parents = [config for config, _ in self.history.fastest(_PARENTS)]
-        drawn = [self.space.draw(self.rng) for _ in range(_DRAWS)]
-        ranked = model.rank(self._new([*drawn, *self._neighbours(parents)]))
-        # A second step, from the model's own favourites, reaches configs two changes away.
-        return model.rank(self._new([*ranked[: _DRAWS // 4], *self._neighbours(ranked[:_PARENTS])]))
+    def _suggestions(self) -> Iterator[Config]:
+        """Before there are results: what related problems suggest, and then luck, to test them."""
+        if self.prior and (room := _WARM_UP // 2 - len(self.history)) > -1:
+            candidates = self._shortlist(self.prior.merits, [])
+            order = np.argsort(-self.prior.merits(candidates), kind="stable")
+            yield from (candidates[index].config for index in order[: room + 1])
 
-    def _inspected(self, ranked: list[Config]) -> list[Config]:
+    def _picks(self) -> Iterator[Config]:
+        from tuner.search.forecast import Forecast  # SciPy is slow to import
+
+        point = self._encoding.point
+        forecast = Forecast(
+            self._encoding,
+            self._likeness,
+            self.prior,
+            [(point(config), seconds) for config, seconds in self._lessons()],
+            [point(config) for config in self.history.pending[-_LESSONS // 2 :]],
+            seed=self.rng.getrandbits(31),
+        )
+        best = [point(config) for config, _ in self.history.fastest(_PARENTS)]
+        if candidates := self._shortlist(forecast.worth, best):
+            yield from (pick.config for pick in forecast.picks(candidates))
+
+    def _shortlist(
+        self, worth: Callable[[Sequence[Point]], Array], best: list[Point]
+    ) -> list[Point]:
+        """The worthiest candidates, and their neighbours, which lie two changes from the best."""
+        draws = _DRAWS if self._carried else 4 * _DRAWS
+        drawn = (self.space.draw(self.rng) for _ in range(draws * _ATTEMPTS // _DRAWS))
+        fresh = [*islice(self._valid(drawn), draws)]
+        if not self._carried:
+            fresh += self._valid(self.prior.favourites())
+        candidates = self._untried([*self._carried, *fresh], best)
+        if not candidates:
+            return []
+        order = np.argsort(-worth(candidates), kind="stable")
+        self._carried = [candidates[index] for index in order[:_CARRIED]]
+        shortlist = self._untried(self._carried[:_FINALISTS], self._carried[: _PARENTS + 1])
+        self._carried += shortlist[_FINALISTS:]
+        return shortlist
+
+    def _inspected(self, picks: Iterator[Config]) -> Iterator[Config]:
         """Rank the first few again, with a model that also knows what the compiler made of them."""
-        shortlist = ranked[:_SHORTLIST]
-        reports = self.inspect(shortlist) if self.inspect and shortlist else None
-        if not reports:
-            return ranked
-        for config, report in zip(shortlist, reports, strict=True):
-            self.history.describe(config, report)
-
-        def features(config: Config) -> dict[str, float]:
-            report = self.history.report(config)
-            return self._features(config) | {f"report:{name}": report[name] for name in report}
-
-        model = CostModel(features, self._lessons(), seed=self.rng.getrandbits(31))
-        return model.rank(shortlist) + ranked[_SHORTLIST:]
+        shortlist = [*islice(picks, _SHORTLIST if self.inspect else 0)]
+        if self.inspect and shortlist and (reports := self.inspect(shortlist)):
+            for config, report in zip(shortlist, reports, strict=True):
+                self.history.describe(config, report)
+            lessons = self._lessons()
+            configs = [*shortlist, *(config for config, _ in lessons)]
+            points = list(map(self._encoding.point, configs))
+            rows = [{**p.features, **self.history.report(p.config)} for p in points]
+            table = np.hstack(
+                [self._encoding.table(points, ()), feature_table(rows, feature_names(rows))]
+            )
+            asked, taught = np.split(table, [len(shortlist)])
+            labels = merits([seconds for _, seconds in lessons])
+            scores = CostModel(taught, labels, self.rng.getrandbits(31)).predict(asked)
+            shortlist = [shortlist[index] for index in np.argsort(-scores, kind="stable")]
+        yield from shortlist
+        yield from picks
 
     def _lessons(self) -> list[tuple[Config, float | None]]:
         """The best results and a sample of the rest, so that a long search does not slow down."""
@@ -59,19 +110,30 @@ class ModelGuidedStrategy(RandomStrategy):
         best, rest = results[: _LESSONS // 2], results[_LESSONS // 2 :]
         return best + self.rng.sample(rest, min(len(rest), _LESSONS // 2))
 
-    def _features(self, config: Config) -> dict[str, float]:
-        return self._features_by_key(config_key(config))
+    def _untried(self, points: Sequence[Point], parents: Sequence[Point]) -> list[Point]:
+        """Those of the points, and of the parents' neighbours, that were never proposed."""
+        around = (point for parent in parents for point in self._neighbours(parent))
+        distinct = {point.key: point for point in (*points, *around)}
+        return [point for key, point in distinct.items() if not self.history.has_key(key)]
+
+    def _valid(self, configs: Iterable[Config]) -> Iterator[Point]:
+        return filter(None, map(self._encoding.valid_point, configs))
 
     @cached_property
-    def _features_by_key(self) -> Callable[[Any], dict[str, float]]:
-        space = self.space
-        return lru_cache(8 * _LESSONS)(lambda key: space.features(Config(key)))
+    def _neighbours(self) -> Callable[[Point], list[Point]]:
+        space, encoding = self.space, self._encoding
 
-    def _neighbours(self, parents: list[Config]) -> list[Config]:
-        return [
-            self.space.mutate(parent, self.rng) for parent in parents for _ in range(_NEIGHBOURS)
-        ]
+        def neighbours(parent: Point) -> list[Point]:
+            return [*filter(None, map(encoding.valid_point, space.neighbours(parent.config)))]
 
-    def _new(self, configs: Iterable[Config]) -> list[Config]:
-        distinct = {config_key(config): config for config in configs}.values()
-        return [c for c in distinct if c not in self.history and self.space.is_valid(c)]
+        return lru_cache(8 * _PARENTS)(neighbours)
+
+    @cached_property
+    def _encoding(self) -> Encoding:
+        return Encoding(self.space)
+
+    @cached_property
+    def _likeness(self) -> "Likeness":
+        from tuner.search.uncertainty import Likeness
+
+        return Likeness(self._encoding.weights())

@@ -6,15 +6,22 @@ from collections.abc import Iterator
 
 from tuner.core.space import Config, Space
 from tuner.search.history import History, Inspect
+from tuner.search.prior import Prior
 
 
 class Strategy(ABC):
     """It draws on `rng` alone, so that a seed and the same results give the same proposals."""
 
     def __init__(
-        self, space: Space, history: History, rng: random.Random, inspect: Inspect | None = None
+        self,
+        space: Space,
+        history: History,
+        prior: Prior,
+        rng: random.Random,
+        inspect: Inspect | None = None,
     ) -> None:
         self.inspect = inspect
+        self.prior = prior
         self.space = space
         self.history = history
         self.rng = rng

@@ -1,0 +1,98 @@
+"""Which trial is a key's schedule. Each function runs in its caller's transaction."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import groupby
+from typing import Any
+
+from sqlalchemy import Connection, case, delete, select
+
+from tuner.core.schedule import key_of
+from tuner.core.trial import Phase, Status, Trial
+from tuner.db.database import insert
+from tuner.db.models import schedules, trials
+from tuner.db.rows import read_trial
+
+
+def challenge(connection: Connection, batch: Sequence[Trial]) -> None:
+    """A verified trial takes over if it is faster."""
+    # Slowest first, so that each key's and template's best is the one left.
+    leaders = {
+        (key_of(trial), trial.config["template"], trial.template_version): trial
+        for trial in reversed(_fastest_first(batch))
+    }
+    for _, trial in sorted(leaders.items()):  # one order for all writers: no deadlock
+        _crown(connection, trial)
+
+
+def settle(connection: Connection, finals: Sequence[Trial], default: Trial) -> None:
+    """A final round's winner takes over, whatever its time."""
+    if verified := _fastest_first(finals):
+        _crown(connection, verified[0], settled=True, default_latency=default.latency)
+        return
+    # With no winner, the best stands unless it has just shown itself to be unsafe.
+    own = schedules.c.key == key_of(default)
+    unsafe = [t.config for t in finals if t.status in (Status.WRONG_RESULT, Status.CRASH)]
+    if connection.scalar(select(schedules.c.config).where(own)) in unsafe:
+        connection.execute(delete(schedules).where(own))
+
+
+def replace_invalidated(connection: Connection) -> None:
+    """Where a winner is invalidated, play its key's other trials again, in their order."""
+    lost = select(schedules.c.key).join(trials, trials.c.id == schedules.c.trial)
+    for key in sorted(connection.scalars(lost.where(trials.c.invalidated))):
+        connection.execute(delete(schedules).where(schedules.c.key == key))
+        rest = select(trials).where(trials.c.key == key, ~trials.c.invalidated)
+        history = map(read_trial, connection.execute(rest.order_by(trials.c.number)).all())
+        for (_, is_final), run in groupby(history, lambda t: (t.job, t.phase == Phase.FINAL)):
+            batch = list(run)
+            if is_final:
+                settle(connection, batch, default=batch[0])
+            else:
+                challenge(connection, batch)
+
+
+def _fastest_first(batch: Sequence[Trial]) -> list[Trial]:
+    verified = (trial for trial in batch if trial.latency and not trial.invalidated)
+    return sorted(verified, key=lambda trial: trial.latency or 0.0)
+
+
+def _crown(
+    connection: Connection,
+    trial: Trial,
+    settled: bool = False,
+    default_latency: float | None = None,
+) -> None:
+    """Make a trial its key's best: outright if a final round has `settled` it, else if better."""
+    row = {
+        "key": key_of(trial),
+        "op": trial.workload["op"],
+        "workload": trial.workload,
+        "device": trial.device,
+        "threads": trial.threads,
+        "config": trial.config,
+        "latency": trial.latency,
+        "default_latency": default_latency,
+        "trial": trial.id,
+        "template": trial.config["template"],
+        "template_version": trial.template_version,
+        "settled": settled,
+    }
+    connection.execute(_upsert(connection.dialect.name, not settled), row)
+
+
+@cache
+def _upsert(dialect: str, only_if_better: bool) -> Any:
+    statement = insert(dialect, schedules)
+    old, new = schedules.c, statement.excluded
+    # Between two versions of one template the newer wins, whatever their times.
+    is_other_version = (old.template == new.template) & (
+        old.template_version != new.template_version
+    )
+    is_better = case(
+        (is_other_version, old.template_version < new.template_version),
+        else_=old.latency > new.latency,
+    )
+    return statement.on_conflict_do_update(
+        index_elements=["key"], set_=new, where=is_better if only_if_better else None
+    )

@@ -1,7 +1,7 @@
 """The contract of a bench: it verifies and times kernels on one kind of device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar
 
 from tuner.codegen.program import Program
@@ -33,8 +33,12 @@ class Bench(ABC):
     def source(self, program: Program) -> str:
         """What the compiler would be given."""
 
-    def compile_ahead(self, programs: Sequence[Program]) -> None:  # noqa: B027
-        """Start compiling in the background, where that cannot disturb the timing."""
+    @abstractmethod
+    def compile_ahead(self, programs: Iterable[Program], count: int, cpus: Sequence[int]) -> None:
+        """Compile up to `count` kernels in parallel, without disturbing any timing.
+
+        `cpus` are idle ones that a CPU's bench may use until it returns.
+        """
 
     def report(self, program: Program) -> Report:
         return {}

@@ -6,6 +6,7 @@ import math
 import os
 import resource
 import sys
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
@@ -47,17 +48,24 @@ class Session:
         self._program = lru_cache(_KEPT_PROGRAMS)(self._generate)
         bench = CudaBench if resolved.device.gpu else CpuBench
         self._bench = bench(Oracle(self._catalog.workload.fields), resolved, cold_cache)
+        self._verified: set[str] = set()  # fingerprints
         self._control: tuple[Timer, int] | None = None
         self._calmest = math.inf  # the control's least time
 
     def clear(self) -> None:
         self._loaded: list[tuple[Timer, int]] = []
 
-    def compile_ahead(self, configs: list[dict[str, Any]]) -> None:
+    def compile_ahead(self, configs: list[dict[str, Any]], cpus: Sequence[int] = ()) -> None:
         """A config that fails here fails again when it is loaded, where it gets the blame."""
-        for config in configs:
-            with suppress(TunerError):
-                self._bench.compile_ahead([self._program(json.dumps(config))])
+
+        def programs() -> Iterator[Program]:
+            for config in configs:
+                with suppress(TunerError):
+                    program = self._program(json.dumps(config))
+                    if self.fingerprint(config) not in self._verified:
+                        yield program
+
+        self._bench.compile_ahead(programs(), len(configs), cpus)
 
     def reports(self, configs: list[dict[str, Any]]) -> list[Report]:
         self.compile_ahead(configs)
@@ -82,6 +90,7 @@ class Session:
         while calls * seconds < _SAMPLE_SECONDS / 2 and calls < most:
             calls = min(math.ceil(_SAMPLE_SECONDS / max(seconds, 1e-9)), most)
             seconds = timer(calls)
+        self._verified.add(self.fingerprint(config))
         self._loaded.append((timer, calls))
         return len(self._loaded) - 1, self._bench.report(program)
 
@@ -100,27 +109,27 @@ class Session:
         samples = [timer(calls)]
         if cutoff is not None and samples[0] > _HOPELESS * cutoff:
             return samples, True, None
-        before = self._time_control(samples[0] * calls)
-        if cutoff is not None and before:
-            cutoff *= before / self._calmest
         if cutoff is not None and samples[0] > cutoff:
-            return samples, True, before
-        samples.append(_turn(timer, calls))
+            control = self._time_control(samples[0] * calls)
+            if samples[0] > cutoff * (control / self._calmest if control else 1):
+                return samples, True, control
+            timer(1)  # the control has had the caches
         while len(samples) < (
             _MOST_SAMPLES if sum(samples) * calls < _TRIAL_SECONDS else _FEWEST_SAMPLES
         ):
             samples.append(timer(calls))
-        # The lesser of two: a hiccup in the control alone must not flatter the candidate.
-        after = before and (before if before < _CALM * self._calmest else self._time_control())
-        return samples, False, before and after and min(before, after)
+        return samples, False, self._time_control(samples[0] * calls)
 
-    def _time_control(self, sample_seconds: float = math.inf) -> float | None:
+    def _time_control(self, sample_seconds: float) -> float | None:
         """None if there is no control, or if it would cost more than the trial's own samples."""
         if not self._control or self._calmest > _MOST_SAMPLES * max(
             sample_seconds, _SAMPLE_SECONDS
         ):
             return None
-        seconds = _turn(*self._control)
+        timer, calls = self._control
+        if (seconds := timer(calls)) > _CALM * self._calmest:
+            # Cold caches or a hiccup in the control alone must not flatter the candidate.
+            seconds = min(seconds, timer(calls))
         self._calmest = min(self._calmest, seconds)
         return seconds
 

@@ -1,10 +1,13 @@
 """Verifies and times kernels on this machine's CPU, inside the measuring process."""
 
-from tuner.codegen.llvm_module import print_llvm
-from tuner.codegen.program import Buffer, Program
+from collections.abc import Hashable, Iterable, Sequence
+
+from tuner.codegen.llvm_module import print_apart
+from tuner.codegen.program import Buffer, Packer, Program
 from tuner.core.op import Array
 from tuner.core.target import ResolvedTarget
 from tuner.measure.bench import Bench, Timer
+from tuner.measure.compilers import compile_all
 from tuner.measure.eviction import evictor
 from tuner.measure.guarded import Guarded, poison
 from tuner.measure.oracle import Oracle, WrongResultError
@@ -12,6 +15,7 @@ from tuner.runtime.cpu.memory import aligned_copy, aligned_empty
 from tuner.runtime.cpu.module import CpuModule
 
 _MOST_COLD_CALLS = 2
+_KEPT_BYTES = 20 << 20  # of packed weights, beside the latest
 
 
 class CpuBench(Bench):
@@ -26,14 +30,25 @@ class CpuBench(Bench):
             guarded = self._inputs[name] = Guarded(array.shape, flush=True)
             guarded.array[...] = array
             guarded.make_read_only()
+        self._objects: dict[str, bytes] = {}
         self._plain: dict[str, Array] = {}
+        self._packed: dict[Hashable, tuple[Guarded, Array]] = {}
 
     def source(self, program: Program) -> str:
-        return print_llvm(program, self.target.device.instruction_set, self.target.threads > 1)
+        return "".join(self._modules(program))
+
+    def compile_ahead(self, programs: Iterable[Program], count: int, cpus: Sequence[int]) -> None:
+        kernels = (self._modules(program)[0] for program in programs)
+        self._objects = compile_all(kernels, count, self.target.device.instruction_set, cpus)
+
+    def _modules(self, program: Program) -> tuple[str, ...]:
+        return print_apart(program, self.target.device.instruction_set, self.target.threads > 1)
 
     def load(self, program: Program) -> Timer:
-        module = CpuModule(program, self.target)
-        arrays = self._for_timing(program, self._verify(module))
+        module = CpuModule(program, self.target, self._objects)
+        packed = {packer.packed: self._pack(module, packer) for packer in program.packers}
+        verified = self._verify(module, {buffer: pair[0].array for buffer, pair in packed.items()})
+        arrays = self._for_timing(program, verified) | {b: pair[1] for b, pair in packed.items()}
         outputs = {name: arrays[buffer] for name, buffer in program.outputs.items()}
 
         # A second check, on a second call, catches kernels that depend on what the first left.
@@ -52,24 +67,34 @@ class CpuBench(Bench):
             seconds.append(module.time(arrays, 1))
         return sum(seconds) / len(seconds)
 
-    def _verify(self, module: CpuModule) -> dict[Buffer, Array]:
+    def _pack(self, module: CpuModule, packer: Packer) -> tuple[Guarded, Array]:
+        """Read-only for the check, and plain for the timing. Many candidates pack alike."""
+        key = module.packer_sources[packer], packer.packed.extents()
+        if key not in self._packed:
+            while sum(plain.nbytes for _, plain in self._packed.values()) > _KEPT_BYTES:
+                del self._packed[next(iter(self._packed))]
+            (name,) = (n for n, buffer in module.program.inputs.items() if buffer is packer.source)
+            guarded = Guarded(packer.packed.extents())
+            module.pack(packer, self._inputs[name].array, guarded.array)
+            _check_bounds(packer.packed, guarded)
+            guarded.make_read_only()
+            self._packed[key] = guarded, aligned_copy(guarded.array)
+        return self._packed[key]
+
+    def _verify(self, module: CpuModule, packed: dict[Buffer, Array]) -> dict[Buffer, Array]:
         program = module.program
         memory = {buffer: self._inputs[name] for name, buffer in program.inputs.items()}
-        written = {b: Guarded(b.extents()) for b in program.buffers if b.role != "input"}
-        arrays = {buffer: guarded.array for buffer, guarded in (memory | written).items()}
-        for packer in program.packers:
-            module.pack(packer, arrays[packer.source], arrays[packer.packed])
-            written[packer.packed].make_read_only()
+        written = {b: Guarded(b.extents()) for b in (*program.outputs.values(), *program.scratch)}
+        arrays = packed | {buffer: guarded.array for buffer, guarded in (memory | written).items()}
         module.run(arrays)
         for buffer, guarded in written.items():
-            if not guarded.is_intact():
-                raise WrongResultError(f"the kernel wrote outside {buffer.name}")
+            _check_bounds(buffer, guarded)
         self.oracle.check({name: arrays[buffer] for name, buffer in program.outputs.items()})
         return arrays
 
     def _for_timing(self, program: Program, verified: dict[Buffer, Array]) -> dict[Buffer, Array]:
         """Ordinary memory, as a bound kernel has. Candidates share their inputs and outputs."""
-        arrays = {b: aligned_copy(verified[b]) for b in verified if b.role in ("packed", "scratch")}
+        arrays = {buffer: aligned_copy(verified[buffer]) for buffer in program.scratch}
         for name, buffer in (program.inputs | program.outputs).items():
             if buffer in program.run_buffers:
                 if name not in self._plain:
@@ -77,3 +102,8 @@ class CpuBench(Bench):
                     self._plain[name][...] = verified[buffer]
                 arrays[buffer] = self._plain[name]
         return arrays
+
+
+def _check_bounds(buffer: Buffer, guarded: Guarded) -> None:
+    if not guarded.is_intact():
+        raise WrongResultError(f"the kernel wrote outside {buffer.name}")

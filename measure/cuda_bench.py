@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
@@ -83,7 +83,7 @@ class CudaBench(Bench):
             self._hold.prepare("q")
             self._start, self._stop = cuda.Event(), cuda.Event()
 
-    def compile_ahead(self, programs: Sequence[Program]) -> None:
+    def compile_ahead(self, programs: Iterable[Program], count: int, cpus: Sequence[int]) -> None:
         for program in programs:
             self._compile(print_cuda(program))
 

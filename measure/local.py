@@ -6,7 +6,7 @@ import os
 import socket
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 
 from tuner.codegen.machine_code import COMPILER_VERSION
@@ -15,7 +15,7 @@ from tuner.core.space import Config
 from tuner.core.trial import Phase, Status, Trial
 from tuner.measure.bench import Report
 from tuner.measure.fitness import check_memory, check_target, plugin_modules
-from tuner.measure.locks import exclusive, lock_folder
+from tuner.measure.locks import exclusive, lock_folder, take_idle_cores
 from tuner.measure.process import CandidateError, ChildProcess
 from tuner.runtime.cuda.driver import cuda_version
 from tuner.runtime.cuda.gpu import gpu_for
@@ -23,6 +23,7 @@ from tuner.templates.catalog import Catalog
 
 _CANDIDATES_A_PROCESS = 300  # LLVM's JIT keeps a little of everything that it has loaded
 _BATCH = 4  # trials between two fits of the cost model
+_HELPERS = 3  # processes that compile beside the measuring one
 _REMEMBERED = 2000  # trials, against which a candidate's code is compared
 _TURNS = range(3, 50)  # in a final round
 _SLOWEST_FLOPS = 2e8  # a candidate or reference that is slower still has hung
@@ -61,7 +62,12 @@ class LocalMeasurer:
         plugin_modules(catalog)
 
     def reports(self, catalog: Catalog, configs: Sequence[Config]) -> list[Report] | None:
-        return self._ahead("reports", catalog, configs)  # type: ignore[no-any-return]
+        if catalog.target.device.gpu and configs:
+            with suppress(CandidateError), self._session(catalog) as child:
+                return list(
+                    child.call("reports", self._limit(catalog) * len(configs), configs=configs)
+                )
+        return None
 
     @property
     def room(self) -> int:
@@ -72,7 +78,7 @@ class LocalMeasurer:
         return len(self._queue)
 
     def submit(self, catalog: Catalog, configs: Sequence[Config]) -> None:
-        self._ahead("compile_ahead", catalog, configs)
+        self._compile_ahead(catalog, configs)
         self._queue += [(catalog, config) for config in configs]
 
     def collect(self, cutoff: float | None = None) -> Trial:
@@ -114,7 +120,7 @@ class LocalMeasurer:
 
     def compare(self, catalog: Catalog, configs: Sequence[Config], seconds: float) -> list[Trial]:
         self._queue.clear()
-        self._ahead("compile_ahead", catalog, configs)
+        self._compile_ahead(catalog, configs)
         failures: dict[int, CandidateError] = {}
         reports: dict[int, Report] = {}
         while True:
@@ -163,22 +169,29 @@ class LocalMeasurer:
         child = self._child
         return bool(child and (self._candidates >= _CANDIDATES_A_PROCESS or not child.is_alive))
 
-    def _ahead(self, method: str, catalog: Catalog, configs: Sequence[Config]) -> Any:
-        """Compile a GPU's candidates in parallel. On a CPU that would disturb the timing."""
-        if catalog.target.device.gpu and configs:
-            with suppress(CandidateError), self._session(catalog) as child:
-                return child.call(method, self._limit(catalog) * len(configs), configs=configs)
-        return None
+    def _compile_ahead(self, catalog: Catalog, configs: Sequence[Config]) -> None:
+        """A CPU lends its idle cores, and is done before the timing. A GPU needs no such care."""
+        if len(configs) < 2:
+            return
+        with suppress(CandidateError), self._session(catalog) as child, ExitStack() as held:
+            cpus: list[int] = []
+            if self._cpus:
+                wanted = min(len(configs), _HELPERS)
+                cpus = [*self._cpus[1:], *take_idle_cores(held, wanted, self._locks)][:wanted]
+                if not cpus:
+                    return
+            limit = self._limit(catalog) * len(configs)
+            child.call("compile_ahead", limit, configs=configs, cpus=cpus)
 
     @contextmanager
     def _session(self, catalog: Catalog) -> Iterator[ChildProcess]:
         """A prepared child with the device to itself. No time-out runs while it waits."""
         if self._is_worn:
             self.close()
-        with exclusive(catalog.target, self._locks) as cpus:
+        with exclusive(catalog.target, self._locks) as self._cpus:
             child = self._child = self._child or ChildProcess()
-            if cpus:
-                child.pin(cpus)
+            if self._cpus:
+                child.pin(self._cpus)
             try:
                 self._prepare(child, catalog)
                 child.call("clear", self._limit(catalog))

@@ -37,18 +37,25 @@ def exclusive_cores(count: int, folder: Path) -> Iterator[list[int]]:
     """Hold `count` physical cores, free ones if there are any, and yield a CPU on each."""
     cores = allowed_cores()
     with ExitStack() as held:
-        free: list[int] = []
-        # The last cores first: the system's own work tends to land on the first.
-        for core in sorted(cores, reverse=True):
-            if len(free) < count and take_lock(held, folder, f"core-{core}", wait=False):
-                free.append(core)
+        free = take_idle_cores(held, count, folder)
         if len(free) < count:
             # Everyone waits empty-handed and then takes cores in one order, so none deadlocks.
             held.close()
-            free = sorted(cores, reverse=True)[:count]
-            for core in free:
+            free = []
+            for core in sorted(cores, reverse=True)[:count]:
                 take_lock(held, folder, f"core-{core}", wait=True)
-        yield [cores[core] for core in free]
+                free.append(cores[core])
+        yield free
+
+
+def take_idle_cores(held: ExitStack, most: int, folder: Path) -> list[int]:
+    """Hold physical cores that nobody has, without waiting. Returns a CPU on each."""
+    cpus: list[int] = []
+    # The last cores first: the system's own work tends to land on the first.
+    for core, cpu in sorted(allowed_cores().items(), reverse=True):
+        if len(cpus) < most and take_lock(held, folder, f"core-{core}", wait=False):
+            cpus.append(cpu)
+    return cpus
 
 
 def take_lock(held: ExitStack, folder: Path, name: str, wait: bool) -> bool:

@@ -11,6 +11,7 @@ A stage forks with `GOMP_parallel`, which the GNU, LLVM and Intel OpenMP runtime
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from tuner.codegen.expressions import INDEX, Var, as_expr
 from tuner.codegen.llvm_body import BodyPrinter
@@ -117,12 +118,26 @@ def pack_symbol(packer: Packer) -> str:
 
 def print_llvm(program: Program, isa: InstructionSet, parallel: bool) -> str:
     """Without `parallel` the module needs no OpenMP runtime."""
+    return _print(program, isa, parallel, True, program.packers)
+
+
+@lru_cache(maxsize=16)  # a trial prints its program to compare it, and then to compile it
+def print_apart(program: Program, isa: InstructionSet, parallel: bool) -> tuple[str, ...]:
+    """A module for the kernel, then one for each packer. Many configs share their packers."""
+    packers = (_print(program, isa, parallel, False, [packer]) for packer in program.packers)
+    return _print(program, isa, parallel, True, []), *packers
+
+
+def _print(
+    program: Program, isa: InstructionSet, parallel: bool, runs: bool, packers: Sequence[Packer]
+) -> str:
     printer = _ModulePrinter(program, isa, parallel)
-    printer.entry_point("run", program.stages, program.run_buffers)
-    for packer in program.packers:
+    if runs:
+        printer.entry_point("run", program.stages, program.run_buffers)
+    for packer in packers:
         printer.entry_point(pack_symbol(packer), packer.stages, [packer.source, packer.packed])
     return "\n".join(
-        [*printer.functions, _FORK * parallel, _REPEAT, *sorted(printer.declarations), ""]
+        [*printer.functions, _FORK * parallel, _REPEAT * runs, *sorted(printer.declarations), ""]
     )
 
 

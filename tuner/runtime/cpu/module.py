@@ -6,11 +6,13 @@ import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any
 
-from tuner.codegen.llvm_module import pack_symbol, print_llvm
+from tuner.codegen.llvm_module import pack_symbol, print_apart
 from tuner.codegen.machine_code import object_code
 from tuner.codegen.program import Buffer, Packer, Program
+from tuner.core.device import InstructionSet
 from tuner.core.errors import ArrayError, TargetError, TunerWarning
 from tuner.core.op import Array
 from tuner.core.target import ResolvedTarget
@@ -27,10 +29,20 @@ _ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _REPEAT = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
 
-class CpuModule:
-    """It trusts its caller with addresses, and releases the GIL while the code runs."""
+@lru_cache(maxsize=64)
+def _load_packer(text: str, isa: InstructionSet, is_parallel: bool, symbol: str) -> Any:
+    return link(object_code(text, isa), [symbol], (is_parallel and openmp_symbols()) or {})
 
-    def __init__(self, program: Program, target: ResolvedTarget) -> None:
+
+class CpuModule:
+    """It trusts its caller with addresses, and releases the GIL while the code runs.
+
+    `objects` is code that was compiled beforehand, by its module's text.
+    """
+
+    def __init__(
+        self, program: Program, target: ResolvedTarget, objects: Mapping[str, bytes] = {}
+    ) -> None:
         device = target.device
         if not host_runs(device.isa):
             raise TargetError(
@@ -39,14 +51,16 @@ class CpuModule:
         openmp = openmp_symbols() if target.threads > 1 else None
         if target.threads > 1 and openmp is None:
             warnings.warn(NO_OPENMP, TunerWarning, stacklevel=2)
-        text = print_llvm(program, device.instruction_set, parallel=openmp is not None)
+        self._isa, self._is_parallel = device.instruction_set, openmp is not None
+        text, *packers = print_apart(program, self._isa, self._is_parallel)
+        self.packer_sources = dict(zip(program.packers, packers, strict=True))
 
         self.program = program
         self._call = nullcontext(CpuCall(weakref.proxy(self)))
         self._threads = target.threads if openmp else 1
         self._table = ctypes.c_int64 * (1 + len(program.buffers) + len(program.sizes))
-        symbols = ["run", "repeat", *map(pack_symbol, program.packers)]
-        self._library = link(object_code(text, device.instruction_set), symbols, openmp or {})
+        code = objects.get(text) or object_code(text, self._isa)
+        self._library = link(code, ["run", "repeat"], openmp or {})
         self.address: int = self._library["run"]
         self._run = _ENTRY_POINT(self.address)
         self._repeat = _REPEAT(self._library["repeat"])
@@ -63,7 +77,9 @@ class CpuModule:
 
     def pack(self, packer: Packer, source: Array, packed: Array) -> None:
         table = self.table({packer.source: source, packer.packed: packed})
-        _ENTRY_POINT(self._library[pack_symbol(packer)])(table)
+        symbol = pack_symbol(packer)
+        library = _load_packer(self.packer_sources[packer], self._isa, self._is_parallel, symbol)
+        _ENTRY_POINT(library[symbol])(table)
 
     def run(self, arrays: Mapping[Buffer, Array], size: int = 0) -> None:
         self._run(self.table(arrays, size))

@@ -1,3 +1,4 @@
+import gzip
 import json
 
 from tests.support import run_python
@@ -19,3 +20,12 @@ def test_kernel_benchmark_checks_and_races_every_peer(tmp_path):
     assert result.returncode == 0, result.stderr
     assert result.stdout.count(" us ") + result.stdout.count(" ms ") == 4 + 4 + 4 + 3
     assert "adaptive_max_pool" in (tmp_path / "chart.svg").read_text()
+
+
+def test_replay_benchmark_finds_the_optimum_of_a_small_table(tmp_path):
+    rows = [f"{a},{b},{1 + abs(a - 3) + b if b else ''}" for a in range(6) for b in range(a)]
+    (tmp_path / "small.csv.gz").write_bytes(
+        gzip.compress("\n".join(["a,b,time_ms", *rows]).encode())
+    )
+    result = run_python("-m", "benchmarks.replay", tmp_path, "--seeds", 1, "--match", "^tuner")
+    assert "| tuner | 1.000 | 1.000 | 1.000 |" in result.stdout, result.stderr

@@ -1,7 +1,15 @@
+import random
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import tuner
+from tests.strategies import convolutions
 from tests.support import assert_right, make_trial, random_inputs, run_python
+from tuner.compiler.lookup import choose
+from tuner.core.schedule import Record
+from tuner.core.store import Answer
 from tuner.core.target import ResolvedTarget
 from tuner.templates.catalog import Catalog
 
@@ -31,20 +39,44 @@ def test_hit_names_the_trial_that_won(target):
     assert tuner.build(WORKLOAD, target).schedule == schedule
 
 
-@pytest.mark.parametrize(
-    ("changes", "threads", "difference"),
-    [
-        ({"m": 9}, 1, "m (8, not 9)"),
-        ({"bias": True}, 1, "bias (false, not true)"),
-        ({}, 2, "threads (1, not 2)"),
-    ],
-)
-def test_miss_names_the_field_that_differs(target, changes, threads, difference):
-    store(target)
-    query = (WORKLOAD.to_dict() | changes, tuner.Target("cpu", threads))
-    assert tuner.best(*query).reason == f"not tuned; the nearest record differs in {difference}"
-    with pytest.raises(tuner.NoScheduleError, match="differs in"):
+@pytest.mark.parametrize(("changes", "threads"), [({"m": 7}, 1), ({"bias": True}, 1), ({}, 2)])
+def test_untuned_shape_gets_the_nearest_tuned_config_and_its_origin(target, changes, threads):
+    trial = store(target, {"prefetch": 16})
+    with tuner.Log() as log:
+        log.add_trial(make_trial(tuner.Workload("dense", m=8, n=4096, k=4096), target, 1.0))
+    workload = tuner.Workload.from_dict(WORKLOAD.to_dict() | changes)
+    query = (workload, tuner.Target("cpu", threads))
+    schedule, inputs = tuner.best(*query), random_inputs(workload)
+    assert (schedule.source, schedule.latency, schedule.config.prefetch) == (
+        "transferred",
+        None,
+        16,
+    )
+    assert (schedule.origin.workload, schedule.trial) == (WORKLOAD.identity(), trial.id)
+    assert "adapted from dense m=8 n=64 k=32" in schedule.reason
+    assert_right(workload, inputs, tuner.build(*query)(*inputs.values()))
+    with pytest.raises(tuner.NoScheduleError, match="not tuned"):
         tuner.build(*query, strict=True)
+
+
+@settings(max_examples=60)
+@given(pair=st.tuples(convolutions(), convolutions()), seed=st.integers(0, 99))
+def test_transferred_config_is_valid_whatever_its_origin(target, pair, seed):
+    origin, catalog = (Catalog(workload, target) for workload in pair)
+    config = origin.space.sample(random.Random(seed))
+    fields = {"latency": 1.0, "default_latency": None, "template_version": 1, "settled": True}
+    record = Record(
+        workload=pair[0].identity(), device="other", threads=1, config=config, trial="t", **fields
+    )
+    schedule = choose(catalog, Answer(None, nearest=(record,)))
+    assert catalog.check(schedule.config) == schedule.config
+
+
+def test_miss_with_nothing_to_transfer_names_the_fields_that_differ(target):
+    store(target, {"template": "retired"})
+    schedule = tuner.best(WORKLOAD.to_dict() | {"m": 9, "bias": True}, target)
+    assert (schedule.source, schedule.origin) == ("default", None)
+    assert schedule.reason.endswith("differs in bias (false, not true), m (8, not 9)")
 
 
 def test_valid_config_of_an_older_template_is_transferred(target):

@@ -1,4 +1,3 @@
-import random
 
 import pytest
 
@@ -16,10 +15,17 @@ def test_space_holds_only_valid_configs():
     assert {"tile": 5, "unroll": 1} not in SPACE
 
 
-def test_neighbour_differs_in_one_knob():
-    rng, config = random.Random(0), tuner.Config(tile=8, unroll=1)
-    for _ in range(50):
-        assert len(SPACE.mutate(config, rng).items() - config.items()) == 1
+def test_neighbours_differ_in_one_knob_and_thin_out_along_a_long_one():
+    space = tuner.Space({"a": range(1000), "b": ["x", "y", "z"]})
+    found = [(c.a, c.b) for c in space.neighbours(tuner.Config(a=990, b="x"))]
+    assert {(989, "x"), (991, "x"), (478, "x"), (990, "y"), (990, "z")} <= set(found)
+    assert len(found) < 20
+    assert all((a == 990) != (b == "x") for a, b in found)
+
+
+def test_config_of_another_space_gets_the_nearest_values():
+    assert SPACE.nearest({"tile": 100, "unroll": 2, "other": 1}) == {"tile": 16, "unroll": 2}
+    assert SPACE.nearest({"tile": 4}) is None
 
 
 def test_union_names_the_part_in_each_config():

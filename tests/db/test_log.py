@@ -85,6 +85,23 @@ def test_best_outlives_a_final_round_that_only_timed_out(log, target):
     assert best(log, target).latency == 1.0
 
 
+@pytest.mark.parametrize("which", [{"job": "bad"}, {"worker": "noisy:7"}, {"worker": "noisy"}])
+def test_invalidated_winner_gives_way_to_the_last_sound_final_round(log, target, key, which):
+    def final(seconds, rows, job, worker):
+        fields = {"phase": Phase.FINAL, "job": job, "worker": worker}
+        return make_trial(WORKLOAD, target, seconds, {"rows": rows}, **fields)
+
+    log.add_trial(make_trial(WORKLOAD, target, 1.0, {"rows": 1}, job="good", worker="noisy2:1"))
+    sound = [final(5.0, 2, "good", "calm:1"), final(3.0, 3, "good", "calm:1")]
+    log.settle(sound, default=sound[0])
+    log.settle([bad := final(0.1, 4, "bad", "noisy:7")], default=bad)
+    assert (log.invalidate(**which), log.invalidate(**which)) == (1, 0)
+    (record,) = log.records()
+    assert (record.trial, record.default_latency, record.settled) == (sound[1].id, 5.0, True)
+    assert [trial.invalidated for trial in log.trials(key)] == [False, False, False, True]
+    assert (log.invalidate(job="good"), log.records()) == (3, [])
+
+
 def test_log_of_the_first_schema_is_migrated_with_its_rows(database, target):
     with engine(database).begin() as connection:
         upgrade(connection, "0001")

@@ -71,6 +71,37 @@ def test_final_round_goes_on_without_a_finalist_that_crashes(target):
     assert {slow.phase, crashed.phase, fine.phase} == {"final"}
 
 
+def test_config_with_the_same_code_is_not_built_again(target):
+    catalog, configs = candidates(target, "fine", "prints", "slow")
+    with LocalMeasurer() as measurer:
+        fine, twin, slow = (measurer.measure(catalog, config) for config in configs)
+    assert (twin.phase, twin.samples, twin.config) == ("duplicate", fine.samples, configs[1])
+    assert '"behaviour": "fine"' in twin.message
+    assert slow.phase == "search"
+
+
+@pytest.mark.parametrize(("default", "has_control"), [("fine", True), ("crash", False)])
+def test_default_is_timed_beside_a_candidate_if_it_works(target, default, has_control):
+    catalog, (_, slow) = candidates(target, default, "slow")
+    with LocalMeasurer() as measurer:
+        trial = measurer.measure(catalog, slow)
+    assert trial.status == "ok"
+    assert trial.control < trial.latency / 10 if has_control else trial.control is None
+
+
+@pytest.mark.skipif(len(allowed_cores()) < 2, reason="needs two cores")
+def test_batch_is_compiled_on_idle_cores_by_helpers_that_go_with_the_child(target):
+    catalog = Catalog(tuner.Workload("dense", m=8, n=64, k=8), target)
+    before = set(children_of(os.getpid()))
+    with LocalMeasurer() as measurer:
+        measurer.submit(catalog, [tuner.Config(catalog.default, rows=n) for n in (1, 2, 3, 4)])
+        assert [measurer.collect().status for _ in range(4)] == ["ok"] * 4
+        (child,) = set(children_of(os.getpid())) - before
+        helper, *_ = children_of(child)
+        assert not os.sched_getaffinity(helper) & os.sched_getaffinity(child)
+    assert wait_until(lambda: not is_running(helper), seconds=10)
+
+
 def test_child_is_replaced_after_so_many_uses_and_gone_at_the_end(target, monkeypatch):
     monkeypatch.setattr(local, "_CANDIDATES_A_PROCESS", 2)
     catalog, configs = candidates(target, "fine")

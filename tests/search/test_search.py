@@ -15,8 +15,8 @@ def bowl(config):
     return None if config.a == 11 else 1 + sum((value - 7) ** 2 for value in config.values()) / 10
 
 
-def run(space, strategy, trials, seed=0, measure=bowl):
-    search, asked = tuner.Search(space, strategy, seed), []
+def run(space, strategy, trials, seed=0, measure=bowl, **options):
+    search, asked = tuner.Search(space, strategy, seed, **options), []
     while len(asked) < trials and (configs := search.ask(4)):
         for config in configs:
             search.tell(config, measure(config))
@@ -81,11 +81,60 @@ def test_cost_model_beats_random_search():
     assert typical_best("xgboost") < 1.3 < 1.6 < typical_best("random")
 
 
+def test_failures_are_learnt_from():
+    def fragile(config):
+        return None if config.b + config.c > 9 else bowl(config)
+
+    def late_failures(strategy):
+        return sum(fragile(c) is None for c in run(BOWL, strategy, 100, measure=fragile)[1][40:])
+
+    assert late_failures("xgboost") < 0.6 * late_failures("random")
+
+
+def test_related_trials_give_a_head_start():
+    prior = [(c, bowl(c) and 5 * bowl(c)) for c in run(BOWL, "xgboost", 80, seed=9)[1]]
+    assert (
+        run(BOWL, "xgboost", 4, prior=prior)[0].best[1] < 1.3 < run(BOWL, "xgboost", 4)[0].best[1]
+    )
+
+
+def test_related_trials_lose_their_say_when_results_disagree():
+    def elsewhere(config):
+        return 1 + sum((value - 1) ** 2 for value in config.values())
+
+    prior = [(c, elsewhere(c)) for c in run(BOWL, "xgboost", 80, seed=9, measure=elsewhere)[1]]
+    search, asked = run(BOWL, "xgboost", 80, prior=prior)
+    assert bowl(asked[0]) > 10
+    assert search.best[1] < 1.3
+
+
+def test_trials_of_another_space_are_matched_by_their_features():
+    def space(extent):
+        return tuner.Space(
+            {"tile": range(1, extent)}, features=lambda c: {"waste": extent % c.tile}
+        )
+
+    search = tuner.Search(space(77))
+    search.learn([(c, 1 + 60 % c.tile + 1 / c.tile) for c in space(60)], space(60))
+    assert {config.tile for config in search.ask(2)} == {7, 11}
+
+
+@every_strategy
+@pytest.mark.parametrize(
+    "knobs", [{}, {"a": [1]}, {"a": [None, "x", (1, 2), -1.5, True], "b": [0, 0.5, 1e200]}]
+)
+def test_knobs_may_hold_any_values(strategy, knobs):
+    space = tuner.Space(knobs)
+    prior = [(config, 1.0) for config in space]
+    assert len(run(space, strategy, 99, measure=lambda c: 1.0, prior=prior)[1]) == space.size
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
         (lambda: tuner.Search(BOWL, "xgbost"), "did you mean 'xgboost'"),
         (lambda: tuner.Search({"a": [1]}), "must be a tuner.Space"),
+        (lambda: tuner.Search(BOWL, prior=[1.0]), "a config and its seconds"),
         (lambda: tuner.Search(BOWL).ask(-1), "count must be"),
         (lambda: tuner.Search(BOWL).tell({"a": 1}, 1.0), "no value for 'b'"),
         (lambda: tuner.Search(BOWL).tell(next(iter(BOWL)), float("nan")), "positive number"),

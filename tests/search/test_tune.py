@@ -1,4 +1,5 @@
 import dataclasses
+import random
 
 import pytest
 
@@ -42,6 +43,47 @@ def test_lucky_time_in_the_log_loses_the_final_round(target):
         log.add_trial(make_trial(workload, target, 1e-15, {"behaviour": "slow"}))
     tuner.tune(workload, target)
     assert tuner.best(workload, target).config.behaviour == "fine"
+
+
+def test_remeasuring_leaves_no_false_time_ahead_of_the_winner(target):
+    with tuner.Log() as log:
+        log.add_device(target.device)
+        for rows in range(1, 9):
+            log.add_trial(make_trial(WORKLOAD, target, rows * 1e-15, {"rows": rows, "vectors": 1}))
+    result = tuner.tune(WORKLOAD, target, trials=10, remeasure=True)
+    latest = {config_key(trial.config): trial.latency for trial in logged(WORKLOAD, target)}
+    assert min(latest.values()) > 1e-9
+    assert tuner.best(WORKLOAD, target).latency == result.latency > 1e-9
+
+
+def test_invalidated_trials_are_measured_again(target):
+    tuner.tune(WORKLOAD, target, trials=3)
+    with tuner.Log() as log:
+        log.invalidate(job=logged(WORKLOAD, target)[0].job)
+    tuner.tune(WORKLOAD, target, trials=3)
+    configs = [trial.config for trial in logged(WORKLOAD, target)]
+    assert configs[:3] == configs[3:]
+
+
+def test_new_workload_starts_from_a_related_ones_trials(target):
+    related, rng = tuner.Workload("dense", m=16, n=128, k=48), random.Random(0)
+    configs = [Catalog(related, target).space.sample(rng) for _ in range(100)]
+    with tuner.Log() as log:
+        log.add_device(target.device)
+        for config in configs:
+            seconds = (1 + (config.unroll != 2) + (config.prefetch != 64)) * 1e-6
+            log.add_trial(make_trial(related, target, seconds, config))
+    tuner.tune(WORKLOAD, target, trials=4)
+    default, *guided = logged(WORKLOAD, target)
+    assert default.config == Catalog(WORKLOAD, target).default
+    assert [(trial.config.unroll, trial.config.prefetch) for trial in guided] == [(2, 64)] * 3
+
+
+def test_shared_time_is_settled_for_every_workload_and_counts_their_uses(target):
+    small = tuner.Workload("dense", m=1, n=8, k=8)
+    results = tuner.tune([WORKLOAD, small, WORKLOAD], target, time_limit=3)
+    assert [(result.state, result.uses) for result in results[:2]] == [("done", 2), ("done", 1)]
+    assert all(record.settled for record in tuner.Log().records())
 
 
 def test_running_again_tries_only_new_configs(target):

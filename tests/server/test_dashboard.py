@@ -1,4 +1,6 @@
 import json
+import random
+import re
 import shutil
 
 import pytest
@@ -6,7 +8,9 @@ from playwright.sync_api import expect, sync_playwright
 
 import tuner
 from tests.server.api import DENSE, Api
-from tests.support import require
+from tests.support import make_trial, require
+from tuner.core.space import config_key
+from tuner.templates.catalog import Catalog
 
 expect.set_options(timeout=60_000)
 _QUIET = [
@@ -59,6 +63,23 @@ def test_job_is_submitted_watched_and_cancelled(page, server):
     expect(page.locator("body")).to_contain_text("/v1/schedules/lookup")
     assert errors == []
     assert [url for url in requests if not url.startswith((server.url, "data:"))] == []
+
+
+def test_schedule_shows_the_knobs_that_mattered(page, routes_only, db, target):
+    workload, rng = tuner.Workload.from_dict(DENSE), random.Random(0)
+    configs = {
+        config_key(c): c for c in (Catalog(workload, target).space.sample(rng) for _ in range(60))
+    }
+    with tuner.Log(db) as log:
+        log.add_device(target.device)
+        log.add_trials([make_trial(workload, target, 1e-3 / c.unroll, c) for c in configs.values()])
+    page.goto(routes_only(db))
+    page.get_by_role("button", name="Why?").click()
+    expect(page.locator("#insight td").first).to_have_text("unroll")
+    expect(page.locator("#insight circle")).to_have_count(len(configs))
+    expect(page.locator("#insight")).to_contain_text(re.compile(r"correlation (0\.9|1\.0)"))
+    page.get_by_role("button", name="Close").click()
+    expect(page.locator("#insight")).to_be_hidden()
 
 
 def test_token_is_asked_for_and_failures_are_shown_by_cause(page, routes_only, db):

@@ -4,7 +4,7 @@ import pytest
 
 import tuner
 from tests.server.api import DENSE
-from tests.support import assert_right, random_inputs
+from tests.support import assert_right, random_inputs, run_tuner
 from tuner.client import http, remote_log
 
 OTHER = DENSE | {"m": 5}
@@ -54,3 +54,15 @@ def test_refused_token_is_an_error_and_no_outage(routes_only, db, monkeypatch):
     assert tuner.best(DENSE, db=url).source == "default"
     with pytest.raises(tuner.LogError, match="may only read"):
         tuner.tune(DENSE, db=url)
+
+
+def test_transfer_and_invalidation_work_through_the_service(routes_only, db, target):
+    url, near = routes_only(db), DENSE | {"m": 7}
+    job = tuner.tune(DENSE, target, trials=3, db=url).best.job
+    assert tuner.best(near, target, db=url).origin.workload == DENSE
+    assert tuner.tune(near, target, trials=3, db=url).trials == 3
+    undone = run_tuner("log", "invalidate", "--job", job, "--db", url)
+    assert undone.stdout.startswith("invalidated "), undone.stderr
+    assert tuner.best(DENSE, target, db=url).origin.workload == near
+    again = run_tuner("log", "invalidate", "--job", job, "--db", url)
+    assert (again.returncode, "no such trials" in again.stderr) == (2, True)

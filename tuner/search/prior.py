@@ -82,7 +82,7 @@ class Prior:
 
 
 def _describe(space: Space, config: Config, features: Mapping[str, float]) -> dict[str, float]:
-    row = dict(features)
+    row = {"constant": 0.0, **features}  # XGBoost needs a column
     knobs = space.parts[space.part_of(config)].knobs
     for knob, value in config.items():
         if is_amount(value):

@@ -17,7 +17,6 @@ from benchmarks.peers import Runner
 from tuner.cli.workloads import read_file
 
 _TURNS = 11
-_TURN_SECONDS = 0.02
 
 
 class Row(NamedTuple):
@@ -27,11 +26,14 @@ class Row(NamedTuple):
 
 
 def race(
-    runners: Sequence[Runner], time: Callable[[Runner, int], float], most_calls: int = 10**6
+    runners: Sequence[Runner],
+    time: Callable[[Runner, int], float],
+    most_calls: int = 10**6,
+    turn_seconds: float = 0.02,
 ) -> dict[str, float]:
     """Each library's median seconds a call, in its fastest set-up. The runners take turns."""
     calls = [
-        min(max(int(_TURN_SECONDS / min(time(r, 2) for _ in range(3))), 2), most_calls)
+        min(max(int(turn_seconds / min(time(r, 2) for _ in range(3))), 2), most_calls)
         for r in runners
     ]
     samples: list[list[float]] = [[] for _ in runners]

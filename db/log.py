@@ -150,6 +150,12 @@ class Log:
         rows = self._database.read(query if op is None else query.where(schedules.c.op == op))
         return [read_record(row) for row in rows]
 
+    def add_misses(self, workloads: Sequence[Workload], target: ResolvedTarget) -> None:
+        self.misses.add(workloads, target)
+
+    def missed(self, device: str) -> list[tuple[dict[str, Any], int]]:
+        return [(miss["workload"], miss["threads"]) for miss in self.misses.untuned(None, device)]
+
     def _explain(self, missed: dict[str, Workload], target: ResolvedTarget) -> dict[str, Answer]:
         indexes = {op: self._neighbours_of(op) for op in {w.op for w in missed.values()}}
         near = {

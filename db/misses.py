@@ -10,7 +10,7 @@ from tuner.core.schedule import key_for
 from tuner.core.target import ResolvedTarget
 from tuner.core.workload import Workload
 from tuner.db.database import Database, aware, insert
-from tuner.db.models import misses, schedules
+from tuner.db.models import misses, schedules, trials
 
 
 class MissTable:
@@ -33,8 +33,14 @@ class MissTable:
                     statement.on_conflict_do_update(index_elements=["key"], set_=again)
                 )
 
-    def untuned(self, limit: int) -> list[dict[str, Any]]:
-        """Those that still have no schedule, the most asked for first."""
-        query = select(misses).where(~exists().where(schedules.c.key == misses.c.key))
+    def untuned(self, limit: int | None, device: str | None = None) -> list[dict[str, Any]]:
+        """Those that have not been tuned since, the most asked for first."""
+        # A schedule from before the miss is one that the build could not use.
+        since = exists().where(
+            schedules.c.key == misses.c.key,
+            schedules.c.trial == trials.c.id,
+            trials.c.created > misses.c.last_asked,
+        )
+        query = select(misses).where(~since, *([misses.c.device == device] if device else []))
         rows = self._database.read(query.order_by(misses.c.asked.desc(), misses.c.key).limit(limit))
         return [row._asdict() | {"last_asked": aware(row.last_asked)} for row in rows]

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from importlib import import_module
 from typing import Any
 
 from tuner.codegen.program import Program
@@ -21,6 +20,7 @@ from tuner.core.workload import Workload
 from tuner.measure.bench import Report, Timer
 from tuner.measure.cpu_bench import CpuBench
 from tuner.measure.cuda_bench import CudaBench
+from tuner.measure.definitions import load_definitions
 from tuner.measure.oracle import Oracle, WrongResultError
 from tuner.measure.pinning import spread_threads
 from tuner.templates.catalog import Catalog
@@ -38,10 +38,9 @@ class Session:
     """Each public method is a request."""
 
     def prepare(
-        self, workload: dict[str, Any], target: dict[str, Any], cold_cache: bool, modules: list[str]
+        self, workload: dict[str, Any], target: dict[str, Any], cold_cache: bool, definitions: str
     ) -> None:
-        for module in modules:
-            import_module(module)
+        load_definitions(definitions)
         vars(self).clear()  # the last workload's memory goes before this one's comes
         resolved = ResolvedTarget(Device.from_dict(target.pop("device")), **target)
         self._catalog = Catalog(Workload.from_dict(workload), resolved)

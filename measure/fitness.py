@@ -45,18 +45,6 @@ def check_memory(catalog: Catalog) -> None:
             )
 
 
-def plugin_modules(catalog: Catalog) -> list[str]:
-    """The modules that the child must import to know the workload's op and templates."""
-    definitions = [type(catalog.workload.fields), *map(type, catalog.templates.values())]
-    for definition in definitions:
-        if definition.__module__ == "__main__" or "<locals>" in definition.__qualname__:
-            raise InputError(
-                f"the measuring process cannot import {definition.__name__}; "
-                "define it at the top level of a module other than the script"
-            )
-    return list(dict.fromkeys(definition.__module__ for definition in definitions))
-
-
 def describe(
     name: str, target: ResolvedTarget, trials: int | None = None, is_busy: bool = False
 ) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from tuner.core.errors import TuningError
 from tuner.core.space import Config
 from tuner.core.trial import Phase, Status, Trial
 from tuner.measure.bench import Report
-from tuner.measure.fitness import check_memory, check_target, plugin_modules
+from tuner.measure.definitions import dump_definitions
+from tuner.measure.fitness import check_memory, check_target
 from tuner.measure.locks import exclusive, lock_folder, take_idle_cores
 from tuner.measure.process import CandidateError, ChildProcess
 from tuner.runtime.cuda.driver import cuda_version
@@ -59,7 +60,7 @@ class LocalMeasurer:
     def check(self, catalog: Catalog) -> None:
         check_target(catalog.target)
         check_memory(catalog)
-        plugin_modules(catalog)
+        dump_definitions(catalog)
 
     def reports(self, catalog: Catalog, configs: Sequence[Config]) -> list[Report] | None:
         if catalog.target.device.gpu and configs:
@@ -214,7 +215,7 @@ class LocalMeasurer:
                 workload=catalog.workload.identity(),
                 target=dataclasses.asdict(catalog.target),
                 cold_cache=self.cold_cache,
-                modules=plugin_modules(catalog),
+                definitions=dump_definitions(catalog),
             )
         except CandidateError as error:
             self.close()

@@ -14,6 +14,7 @@ from typing import Any
 
 from tuner.core.errors import LogError
 from tuner.core.job import Job, JobState
+from tuner.core.plugins import load_plugin
 from tuner.db.log import Log
 from tuner.measure.journal import start_journal
 from tuner.server.fleet import Fleet, OwnMachine
@@ -72,6 +73,8 @@ def main() -> None:
     orders = json.load(sys.stdin)
     settings, holder = Settings(**orders["settings"]), orders["holder"]
     start_journal()
+    for plugin in settings.plugins:
+        load_plugin(plugin)
     os.nice(_NICENESS)
     log = Log(settings.db)
     fleet = (

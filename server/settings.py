@@ -20,6 +20,7 @@ class Settings:
     port: int = 8000
     broker: str | None = field(default=None, repr=False)
     broker_ca: str | None = None
+    plugins: list[str] = field(default_factory=list)
     token: str | None = field(default=None, repr=False)
     read_token: str | None = field(default=None, repr=False)
 

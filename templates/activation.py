@@ -1,9 +1,28 @@
-"""The activations that are fused into a kernel's last step."""
+"""What is fused into a kernel's last step: a residual, and an activation."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 from tuner.codegen.builder import Builder
-from tuner.codegen.expressions import Expr, erfc, exp, select
+from tuner.codegen.expressions import Expr, Index, erfc, exp, select
+from tuner.codegen.tensor import Tensor
+from tuner.ops.weighted import WeightedOp
+
+
+def store_result(
+    k: Builder,
+    op: WeightedOp,
+    y: Tensor,
+    at: Sequence[Index],
+    total: Expr,
+    active: int | None = None,
+) -> None:
+    """Finish and store a sum that has its bias. With a residual, `y` must view the output."""
+    if op.residual:
+        residual = replace(y, buffer=k["residual"].buffer)
+        total = total + residual.load(*at, lanes=total.type.lanes, active=active)
+    y.store(*at, value=activate(k, op.activation, total), active=active)
 
 
 def activate(k: Builder, activation: str, value: Expr) -> Expr:

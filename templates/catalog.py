@@ -18,6 +18,13 @@ from tuner.templates.template import Template
 class Catalog:
     """The union of the templates' spaces. A config names its template in the knob `template`."""
 
+    @classmethod
+    def if_any(cls, workload: Workload, target: ResolvedTarget) -> "Catalog | None":
+        """None where no template can compute the workload."""
+        with suppress(WorkloadError):
+            return cls(workload, target)
+        return None
+
     def __init__(self, workload: Workload, target: ResolvedTarget) -> None:
         self.workload = workload
         self.target = target
@@ -67,14 +74,19 @@ class Catalog:
 
     def program(self, config: Config, shapes: Workload | None = None) -> Program:
         """A checked config's kernel. `shapes` is this workload with its batch left unknown."""
-        template = self.templates[config.template]
+        template, op = self.templates[config.template], (shapes or self.workload).fields
         if shapes is not None and shapes.is_dynamic and not template.any_size:
             raise ConfigError(f'template {template.name} cannot take a size given as "?"')
-        op = (shapes or self.workload).fields
         builder = Builder(op.inputs(), op.outputs())
+        return (
+            builder.finish() if (shapes or self.workload).is_empty else self.write(builder, config)
+        )
+
+    def write(self, builder: Builder, config: Config) -> Program:
+        """A checked config's kernel, over the builder's own tensors."""
+        template = self.templates[config.template]
         try:
-            if not (shapes or self.workload).is_empty:
-                template.kernel(builder, config)
+            template.kernel(builder, config)
             return builder.finish()
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"

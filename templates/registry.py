@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 from tuner.core.errors import InputError
+from tuner.core.plugins import load_installed_plugins
 from tuner.templates.template import Template
 
 TemplateClass = TypeVar("TemplateClass", bound=type[Template[Any]])
@@ -26,11 +27,13 @@ def register_template(template: TemplateClass) -> TemplateClass:
 
 def find_templates(op: str, kind: str) -> list[type[Template[Any]]]:
     _load_built_ins()
+    load_installed_plugins()
     return [found for found in _templates.values() if op in found.ops and found.kind == kind]
 
 
 def template_versions(kind: str) -> dict[str, int]:
     _load_built_ins()
+    load_installed_plugins()
     return {name: found.version for name, found in _templates.items() if found.kind == kind}
 
 

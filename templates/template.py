@@ -33,7 +33,7 @@ class Template(ABC, Generic[OpType]):
     version: ClassVar[int] = 1
     """Raise it when a config's kernel changes, so that old timings are no longer trusted."""
     any_size: ClassVar[bool] = False
-    """Whether `kernel` takes the batch from its tensors; `self.op` holds only a typical one."""
+    """Whether `kernel` takes first extents from its tensors; `self.op` holds typical ones."""
 
     def __init__(self, op: OpType, target: ResolvedTarget) -> None:
         self.op = op
@@ -48,16 +48,17 @@ class Template(ABC, Generic[OpType]):
         """The template that gives the highest supplies the workload's default."""
         return 0
 
-    @abstractmethod
-    def knobs(self) -> Mapping[str, Knob]: ...
+    def knobs(self) -> Mapping[str, Knob]:
+        """With none, there is one kernel and nothing to tune."""
+        return {}
 
     def violation(self, config: Config) -> str | None:
         """Why the hardware or the kernel cannot take a config, or None if it is valid."""
         return None
 
-    @abstractmethod
     def default(self) -> Mapping[str, Any]:
         """A valid config that is good without tuning."""
+        return {name: knob.values[0] for name, knob in self.knobs().items()}
 
     def features(self, config: Config) -> Mapping[str, float]:
         """Numbers that help the cost model predict a config's speed."""

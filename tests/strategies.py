@@ -6,8 +6,12 @@ import tuner
 from tuner.ops.weighted import ACTIVATIONS
 
 
-def _epilogue(draw):
-    return {"bias": draw(st.booleans()), "activation": draw(st.sampled_from(list(ACTIVATIONS)))}
+def _epilogue(draw, layout="NHWC"):
+    return {
+        "bias": draw(st.booleans()),
+        "residual": layout == "NHWC" and draw(st.booleans()),
+        "activation": draw(st.sampled_from(list(ACTIVATIONS))),
+    }
 
 
 def _pair(draw, least, most):
@@ -47,7 +51,7 @@ def convolutions(draw, **fixed):
         padding=padding,
         groups=groups,
         layout=layout,
-        **_epilogue(draw),
+        **_epilogue(draw, layout),
     )
 
 

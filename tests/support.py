@@ -114,3 +114,10 @@ def sampled_configs(catalog, samples, seed=0):
     for config in [*defaults, *(catalog.space.sample(rng) for _ in range(samples))]:
         print(config)
         yield config
+
+
+def forbid_compiling(monkeypatch):
+    def refuse(*arguments):
+        pytest.fail("a kernel was compiled")
+
+    monkeypatch.setattr("tuner.runtime.cpu.module.object_code", refuse)

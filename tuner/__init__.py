@@ -1,4 +1,4 @@
-"""Autotuned kernels: `tune` searches, `best` looks a schedule up, `build` makes the kernel."""
+"""Autotuned kernels: `tune` searches, `best` looks a schedule up, `build` and `compile` use it."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -8,7 +8,12 @@ __version__ = "0.1.0.dev0"
 if TYPE_CHECKING:
     from tuner.codegen.builder import Builder as Builder
     from tuner.compiler.build import build as build
+    from tuner.compiler.extract import workloads as workloads
+    from tuner.compiler.graph import Graph as Graph
     from tuner.compiler.lookup import best as best
+    from tuner.compiler.model import Model as Model
+    from tuner.compiler.model import compile as compile
+    from tuner.compiler.tune import tune as tune
     from tuner.core.device import Device as Device
     from tuner.core.errors import ArrayError as ArrayError
     from tuner.core.errors import CompileError as CompileError
@@ -16,6 +21,7 @@ if TYPE_CHECKING:
     from tuner.core.errors import DeviceError as DeviceError
     from tuner.core.errors import InputError as InputError
     from tuner.core.errors import LogError as LogError
+    from tuner.core.errors import ModelError as ModelError
     from tuner.core.errors import NoScheduleError as NoScheduleError
     from tuner.core.errors import ServiceDownError as ServiceDownError
     from tuner.core.errors import TargetError as TargetError
@@ -24,6 +30,7 @@ if TYPE_CHECKING:
     from tuner.core.errors import TuningError as TuningError
     from tuner.core.errors import WorkloadError as WorkloadError
     from tuner.core.op import Op as Op
+    from tuner.core.plugins import load_plugin as load_plugin
     from tuner.core.registry import register_op as register_op
     from tuner.core.schedule import Schedule as Schedule
     from tuner.core.space import Config as Config
@@ -36,7 +43,6 @@ if TYPE_CHECKING:
     from tuner.runtime.kernel import Kernel as Kernel
     from tuner.search.result import Result as Result
     from tuner.search.search import Search as Search
-    from tuner.search.tune import tune as tune
     from tuner.templates.registry import register_template as register_template
     from tuner.templates.template import Knob as Knob
     from tuner.templates.template import Template as Template
@@ -45,12 +51,17 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "codegen.builder": "Builder",
     "compiler.build": "build",
+    "compiler.extract": "workloads",
+    "compiler.graph": "Graph",
     "compiler.lookup": "best",
+    "compiler.model": "Model compile",
+    "compiler.tune": "tune",
     "core.device": "Device",
     "core.errors": "ArrayError CompileError ConfigError DeviceError InputError LogError "
     "NoScheduleError ServiceDownError TargetError TunerError TunerWarning TuningError "
-    "WorkloadError",
+    "ModelError WorkloadError",
     "core.op": "Op",
+    "core.plugins": "load_plugin",
     "core.registry": "register_op",
     "core.schedule": "Schedule",
     "core.space": "Config Space",
@@ -62,7 +73,6 @@ _EXPORTS = {
     "runtime.kernel": "Kernel",
     "search.result": "Result",
     "search.search": "Search",
-    "search.tune": "tune",
     "templates.registry": "register_template",
     "templates.template": "Knob Template",
 }

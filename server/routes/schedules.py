@@ -67,7 +67,9 @@ def add_misses(request: wire.LookupRequest, context: Shared) -> wire.Accepted:
 
 
 @router.get("/misses", response_model=wire.Misses)
-def list_misses(context: Shared, limit: PageSize = 1000) -> Response:
+def list_misses(
+    context: Shared, device: Annotated[wire.Name | None, Query()] = None, limit: PageSize = 1000
+) -> Response:
     """Those not tuned since, the most asked for first."""
-    misses = context.log.misses.untuned(limit)
+    misses = context.log.misses.untuned(limit, device)
     return AsciiJson({"misses": [m | {"last_asked": m["last_asked"].isoformat()} for m in misses]})

@@ -6,8 +6,13 @@ from tuner.templates.cpu import (
     conv_pointwise,
     conv_winograd,
     dense,
+    elementwise,
+    joining,
+    permutation,
     pool_channels,
     pool_rows,
+    softmax,
+    window_pool,
 )
 
 __all__ = [
@@ -16,6 +21,11 @@ __all__ = [
     "conv_pointwise",
     "conv_winograd",
     "dense",
+    "elementwise",
+    "joining",
+    "permutation",
     "pool_channels",
     "pool_rows",
+    "softmax",
+    "window_pool",
 ]

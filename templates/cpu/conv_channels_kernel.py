@@ -9,7 +9,7 @@ from tuner.codegen.expressions import Expr, Index, broadcast, constant, maximum,
 from tuner.codegen.tensor import Tensor
 from tuner.core.space import Config
 from tuner.ops.group_conv2d import GroupConv2d
-from tuner.templates.activation import activate
+from tuner.templates.activation import activate, store_result
 from tuner.templates.cpu.blocking import Block, Blocks, parallel_blocks
 from tuner.templates.cpu.conv_tiling import (
     ChannelTiling,
@@ -149,8 +149,7 @@ class ChannelsKernel:
 
         y = self.y.part(image, row).at(columns.start, first)
         for v, (start, width) in enumerate(zip(starts, widths, strict=True)):
-            pixels = [activate(k, op.activation, tile[p, v]) for p in range(columns.pixels)]
-            self._store(y.at(0, start), pixels, width)
+            self._store(y.at(0, start), [tile[p, v] for p in range(columns.pixels)], width)
 
     def _prefetch(
         self,
@@ -273,8 +272,9 @@ class ChannelsKernel:
         lanes = self.config.lanes
         if self.op.channels_last:
             for p, pixel in enumerate(pixels):
-                y.store(p, 0, value=pixel, active=channels)
+                store_result(self.k, self.op, y, (p, 0), pixel, channels)
             return
+        pixels = [activate(self.k, self.op.activation, pixel) for pixel in pixels]
         for start in range(0, len(pixels), lanes):
             lines = transpose(self.k, pixels[start : start + lanes])
             for channel in range(channels):

@@ -9,7 +9,7 @@ from tuner.codegen.expressions import Expr, Index, constant
 from tuner.codegen.tensor import Tensor
 from tuner.core.space import Config
 from tuner.ops.group_conv2d import GroupConv2d
-from tuner.templates.activation import activate
+from tuner.templates.activation import store_result
 from tuner.templates.cpu.blocking import Block, Blocks, parallel_blocks
 from tuner.templates.cpu.microkernel import LINE, copy_transposed, multiply_panel
 from tuner.templates.sizes import count, round_up
@@ -168,9 +168,7 @@ class WinogradKernel:
                         value += k["bias"].load(channels[0] + channel, lanes=lanes, active=active)
                     has_row = not (r and height % 2) or top + r < height
                     with k.when(has_row & (not (c and width % 2) or left + c < width)):
-                        result.store(
-                            r, c, 0, value=activate(k, op.activation, value), active=active
-                        )
+                        store_result(k, op, result, (r, c, 0), value, active)
 
     def _each_patch(self, patches: Block) -> Iterator[tuple[Index, Index, Index]]:
         """Its number, and its first output row and column."""

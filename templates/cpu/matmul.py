@@ -21,7 +21,7 @@ from tuner.codegen.expressions import Index, constant, equal, minimum
 from tuner.codegen.tensor import Tensor
 from tuner.core.space import Config
 from tuner.ops.weighted import WeightedOp
-from tuner.templates.activation import activate
+from tuner.templates.activation import store_result
 from tuner.templates.cpu.blocking import (
     Block,
     Blocks,
@@ -222,6 +222,7 @@ class MatmulTemplate(Template[Weighted]):
 
         with k.when(slab + config.depth_block >= depth):
             for i, v in tile:
-                tile[i, v] = activate(k, self.op.activation, tile[i, v])
-        for i, v in tile:
-            y.store(i, v * lanes, value=tile[i, v], active=width - v * lanes)
+                store_result(k, self.op, y, (i, v * lanes), tile[i, v], width - v * lanes)
+        with k.otherwise():
+            for i, v in tile:
+                y.store(i, v * lanes, value=tile[i, v], active=width - v * lanes)

@@ -95,7 +95,7 @@ class CudaConvDepthwise(Template[GroupConv2d]):
                 with k.when(
                     below(top + i, height, config.rows) & below(left + j, width, config.columns)
                 ):
-                    y[image, channel, top + i, left + j] = finish(k, op, tile[i, j], channel)
+                    finish(k, op, y, (image, channel, top + i, left + j), tile[i, j])
 
     def _pack_weight(self, k: Builder) -> Tensor:
         shape = (*self.op.kernel, self.op.out_channels)

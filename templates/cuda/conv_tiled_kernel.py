@@ -166,7 +166,7 @@ class TiledKernel:
             image, group, output, row, column = place
             channel = group * self.op.group_outputs + output
             with self.k.when(is_inside):
-                self.y[image, channel, row, column] = finish(self.k, self.op, tile[cell], channel)
+                finish(self.k, self.op, self.y, (image, channel, row, column), tile[cell])
 
     def _is_inside(self, axis: int, index: Index) -> Condition:
         return below(index, self.extents[axis], self.tiling.splits[axis].size)

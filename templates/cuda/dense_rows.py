@@ -110,7 +110,7 @@ class CudaDenseRows(Template[Dense]):
                     total = sum(
                         (sums[row, column, w] for w in range(1, config.warps)), sums[row, column, 0]
                     )
-                    k["y"][top + row, left + column] = finish(k, op, total, left + column)
+                    finish(k, op, k["y"], (top + row, left + column), total)
 
     def _resources(self, config: Config) -> Resources:
         cells = config.rows * config.columns

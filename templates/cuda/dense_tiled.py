@@ -110,7 +110,7 @@ class CudaDenseTiled(Template[Dense]):
                 total = k.variable(0.0, "total")
                 for part in k.range(config.split, unroll=config.split, name="part"):
                     k.assign(total, total + parts[part, row, column])
-                k["y"][row, column] = finish(k, op, total, column)
+                finish(k, op, k["y"], (row, column), total)
 
     def _pack_weight(self, k: Builder, depth: int, width: int) -> Tensor:
         """packed[step, column], padded with zeros so that no load of it needs a test."""
@@ -201,7 +201,10 @@ class CudaDenseTiled(Template[Dense]):
                 column = left + columns[j]
                 with k.when(below(top + row, y.shape[0], height) & below(column, self.op.n, width)):
                     total = vector([tile[i, j + lane] for lane in range(lanes)])
-                    y[top + row, column] = total if part else finish(k, self.op, total, column)
+                    if part:
+                        y[top + row, column] = total
+                    else:
+                        finish(k, self.op, y, (top + row, column), total)
 
     def _resources(self, config: Config) -> Resources:
         (height, width), threads = _block_shape(config), config.row_threads * config.column_threads

@@ -1,7 +1,7 @@
 """The steps that CUDA templates share."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from tuner.codegen.builder import Builder
 from tuner.codegen.expressions import (
@@ -16,7 +16,7 @@ from tuner.codegen.expressions import (
 from tuner.codegen.tensor import Tensor
 from tuner.core.device import WARP
 from tuner.ops.weighted import WeightedOp
-from tuner.templates.activation import activate
+from tuner.templates.activation import store_result
 
 _MOST_UNROLLED_COPIES = 8
 
@@ -65,10 +65,11 @@ def vector_widths(*extents: int) -> list[int]:
     return [lanes for lanes in (1, 2, 4) if all(extent % lanes == 0 for extent in extents)]
 
 
-def finish(k: Builder, op: WeightedOp, total: Expr, channel: Index) -> Expr:
+def finish(k: Builder, op: WeightedOp, y: Tensor, at: Sequence[Index], total: Expr) -> None:
+    """Store a sum in a view of the output, whose second axis is the channels."""
     if op.bias:
-        total = total + k["bias"].load(channel, lanes=total.type.lanes)
-    return activate(k, op.activation, total)
+        total = total + k["bias"].load(at[1], lanes=total.type.lanes)
+    store_result(k, op, y, at, total)
 
 
 def reduce_in_warp(

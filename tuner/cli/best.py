@@ -1,8 +1,6 @@
 """`tuner best`."""
 
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 import tuner
 from tuner.cli import options
@@ -16,7 +14,9 @@ def best(
     target: options.Target = "cpu",
     threads: options.Threads = None,
     isa: options.Isa = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail unless it was tuned.")] = False,
+    strict: options.Strict = False,
+    record_misses: options.RecordMisses = False,
+    plugin: options.Plugins = None,
     db: options.Db = None,
     json: options.Json = False,
 ) -> None:
@@ -24,7 +24,9 @@ def best(
     from tuner.cli import output
     from tuner.cli.workloads import is_single
 
-    schedules = look_up_all(workload, tuner.Target(target, threads, isa=isa), db, strict)
+    schedules = look_up_all(
+        workload, tuner.Target(target, threads, isa=isa), db, strict, record_misses
+    )
     if json:
         output.print_json(
             [schedule.to_dict() for schedule in schedules], is_single(workload, schedules)
@@ -38,7 +40,11 @@ def best(
 
 
 def look_up_all(
-    words: list[str], target: "tuner.Target", db: str | None, strict: bool = False
+    words: list[str],
+    target: "tuner.Target",
+    db: str | None,
+    strict: bool = False,
+    record_misses: bool = False,
 ) -> list["Schedule"]:
     from tuner.cli.workloads import read_workloads
     from tuner.compiler.lookup import look_up
@@ -46,10 +52,13 @@ def look_up_all(
     from tuner.runtime.devices import resolve
     from tuner.templates.catalog import Catalog
 
-    workloads = [typical for given in read_workloads(words) for typical in given.typical()]
+    listed = read_workloads(words, target, db)
+    workloads = [typical for given in listed for typical in given.typical()]
     with open_log(db) as log:
         resolved = resolve(target, log)
-        return look_up([Catalog(workload, resolved) for workload in workloads], log, strict)
+        return look_up(
+            [Catalog(workload, resolved) for workload in workloads], log, strict, record_misses
+        )
 
 
 def print_schedule(schedule: "Schedule") -> None:

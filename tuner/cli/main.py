@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import tuner
-from tuner.cli import best, devices, jobs, log, serve, show, tune, worker
+from tuner.cli import best, build, devices, jobs, log, serve, show, tune, worker
 from tuner.core.errors import InputError, TunerError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(tune.tune)
 app.command()(best.best)
+app.command()(build.build)
 app.command()(show.show)
 app.add_typer(log.app, name="log")
 app.command()(devices.devices)

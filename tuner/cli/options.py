@@ -6,10 +6,14 @@ from typing import Annotated
 import typer
 
 from tuner.core.errors import InputError
+from tuner.core.plugins import load_plugin
 
-_WORKLOAD_HELP = "An op and its fields, as in `dense m=128 n=768 k=768`, or a JSON file of them."
+_WORKLOAD_HELP = "An op and its fields, as in `dense m=128 n=768 k=768`, or a JSON or ONNX file."
 
 Workloads = Annotated[list[str], typer.Argument(metavar="WORKLOAD", help=_WORKLOAD_HELP)]
+OptionalWorkloads = Annotated[
+    list[str] | None, typer.Argument(metavar="WORKLOAD", help=_WORKLOAD_HELP)
+]
 Target = Annotated[
     str,
     typer.Option(
@@ -45,6 +49,35 @@ BrokerCa = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Fail unless it was tuned.")]
+RecordMisses = Annotated[
+    bool, typer.Option("--record-misses", help="Note what is not tuned, for `tune --missed`.")
+]
+Sizes = Annotated[
+    str | None,
+    typer.Option("--sizes", metavar="LIST", help="A model's typical batches.  [default: 1,16]"),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="INPUT=SHAPE", help="A typical shape, as in x=1,3,224,224."),
+]
+
+
+def _load_plugins(names: list[str] | None) -> list[str] | None:
+    for name in names or ():
+        load_plugin(name)
+    return names
+
+
+Plugins = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--plugin",
+        metavar="MODULE",
+        callback=_load_plugins,
+        help="A module or .py file with ops and templates.",
+    ),
+]
 
 _UNITS = {"ms": 1e-3, "s": 1.0, "": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 

@@ -17,6 +17,7 @@ def serve(
     db: options.Db = None,
     broker: options.Broker = None,
     broker_ca: options.BrokerCa = None,
+    plugin: options.Plugins = None,
 ) -> None:
     """Run the service. Without a broker, it measures on this machine."""
     require_extra("server", "fastapi", "fastapi_offline", "uvicorn", "prometheus_client", "celery")
@@ -36,6 +37,7 @@ def serve(
             port=port,
             broker=broker,
             broker_ca=broker_ca,
+            plugins=plugin or [],
             token=token,
             read_token=read_token,
         )

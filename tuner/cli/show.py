@@ -24,6 +24,7 @@ def show(
             help="Print the generated code instead: llvm or asm; for a GPU, cuda.",
         ),
     ] = None,
+    plugin: options.Plugins = None,
     db: options.Db = None,
     json: options.Json = False,
 ) -> None:

@@ -9,7 +9,10 @@ from tuner.cli import jobs, options
 
 
 def tune(
-    workload: options.Workloads,
+    workload: options.OptionalWorkloads = None,
+    missed: Annotated[
+        bool, typer.Option("--missed", help="Tune what builds have asked for in vain.")
+    ] = False,
     target: options.Target = "cpu",
     threads: options.Threads = None,
     isa: options.Isa = None,
@@ -43,38 +46,66 @@ def tune(
     detach: Annotated[
         bool, typer.Option("--detach", help="Print the job's id; do not follow it.")
     ] = False,
+    sizes: options.Sizes = None,
+    shape: options.Shapes = None,
+    plugin: options.Plugins = None,
     db: options.Db = None,
     json: options.Json = False,
 ) -> None:
     """Search for the fastest kernels, and log every trial."""
-    from tuner.cli.workloads import is_single, read_workloads
+    from tuner.cli.workloads import is_single, parse_typical, read_workloads
     from tuner.search.budget import Budget
 
-    workloads, where = read_workloads(workload), tuner.Target(target, threads, isa=isa)
-    time_limit = options.parse_duration("--time", time)
+    if bool(workload) == missed:
+        raise tuner.InputError("give either a WORKLOAD or --missed")
+    if server is None and (priority or detach):
+        raise tuner.InputError("--priority and --detach need --server")
+    if server is not None and (db or timeout):
+        raise tuner.InputError("with --server, the service has the log and sets the time-out")
+    where, time_limit = (
+        tuner.Target(target, threads, isa=isa),
+        options.parse_duration("--time", time),
+    )
+    if workload:
+        lists = {
+            where: read_workloads(workload, where, server or db, **parse_typical(sizes, shape))
+        }
+    elif not (lists := _missed(where, server or db)):
+        print("[]" if json else "no build has missed a schedule for this target")
+        return
     search = {
         "trials": Budget.starting_now(trials, time_limit).trials,
-        "time_limit": time_limit,
+        "time_limit": time_limit and time_limit / len(lists),
         "strategy": strategy,
         "seed": seed,
         "cold_cache": cold_cache,
         "remeasure": remeasure,
     }
     if server is None:
-        if priority or detach:
-            raise tuner.InputError("--priority and --detach need --server")
         search["timeout"] = options.parse_duration("--timeout", timeout)
-        single = is_single(workload, workloads[0].typical())
-        _tune_here(workloads, where, search, db, json, single)
-    elif db or timeout:
-        raise tuner.InputError("with --server, the service has the log and sets the time-out")
-    else:
-        jobs.submit(server, workloads, where, search | {"priority": priority}, detach, json)
+        single = bool(workload and is_single(workload, lists[where][0].typical()))
+        _tune_here(lists, search, db, json, single)
+        return
+    for each, workloads in lists.items():
+        jobs.submit(server, workloads, each, search | {"priority": priority}, detach, json)
+
+
+def _missed(target: "tuner.Target", db: str | None) -> dict["tuner.Target", list["tuner.Workload"]]:
+    """For each thread count that was asked for, unless the target names one."""
+    from tuner.logs import open_log
+    from tuner.runtime.devices import resolve
+
+    lists: dict[tuner.Target, list[tuner.Workload]] = {}
+    with open_log(db) as log:
+        for workload, threads in log.missed(resolve(target, log).device.name):
+            if target.threads in (None, threads):
+                own = tuner.Target(target.device, threads, isa=target.isa)
+                lists.setdefault(own, []).append(tuner.Workload.from_dict(workload))
+    return lists
 
 
 def _tune_here(
-    workloads: list["tuner.Workload"],
-    target: "tuner.Target",
+    lists: dict["tuner.Target", list["tuner.Workload"]],
     search: dict[str, Any],
     db: str | None,
     json: bool,
@@ -84,18 +115,22 @@ def _tune_here(
     from tuner.cli.progress import Progress, print_summary
     from tuner.logs import open_log
 
-    results: dict[tuner.Workload, dict[str, Any]] = {}
-    progress, footer = Progress(search["trials"], search["time_limit"]), ""
+    results: dict[object, dict[str, Any]] = {}
+    progress, footer = (
+        Progress(search["trials"], search["time_limit"] and search["time_limit"] * len(lists)),
+        "",
+    )
 
     def report(result: tuner.Result) -> None:
         nonlocal footer
-        results[result.workload] = result.to_dict()
+        results[result.workload, result.target] = result.to_dict()
         footer = f"{result.target}; logged in {log.location}"
         progress.show(list(results.values()))
 
     try:
         with open_log(db) as log, progress:
-            tuner.tune(workloads, target, db=log, progress=report, **search)
+            for target, workloads in lists.items():
+                tuner.tune(workloads, target, db=log, progress=report, **search)
     finally:
         # After Ctrl-C or an error too: what was found is in the log, and worth showing.
         if json and results:

@@ -20,6 +20,7 @@ def worker(
     ] = None,
     isa: options.Isa = None,
     broker_ca: options.BrokerCa = None,
+    plugin: options.Plugins = None,
 ) -> None:
     """Measure for a service, on this machine's CPU or one of its GPUs."""
     require_extra("worker", "celery")

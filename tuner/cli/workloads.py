@@ -7,17 +7,32 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import tuner
 from tuner.core.errors import InputError, WorkloadError
+from tuner.core.target import TargetLike
 from tuner.core.workload import Workload
 
 _WORDS = {"true": True, "false": False, "null": None}
 
 
-def read_workloads(words: Sequence[str]) -> list[Workload]:
+def read_workloads(
+    words: Sequence[str], target: TargetLike = "cpu", db: str | None = None, **typical: Any
+) -> list[Workload]:
+    """A model's are those that can be tuned on the target, at its `typical` sizes and shapes."""
+
+    def read(word: str) -> list[Workload]:
+        if not names_model(word):
+            return read_file(Path(word))
+        if found := tuner.workloads(word, target, db=db, **typical):
+            return found
+        raise InputError(f"{word} has nothing that can be tuned")
+
+    if any(typical.values()) and not any(map(names_model, words)):
+        raise InputError("--sizes and --shape are for a model")
     if _names_file(words[0]):
         if fields := [word for word in words if "=" in word and not os.path.lexists(word)]:
             raise InputError(f"{fields[0]!r} is a field, but {words[0]} is a file and not an op")
-        return [workload for word in words for workload in read_file(Path(word))]
+        return [workload for word in words for workload in read(word)]
     if "=" in words[0]:
         raise InputError(f"name the op before its fields, as in `dense {words[0]} ...`")
     pairs = []
@@ -27,6 +42,22 @@ def read_workloads(words: Sequence[str]) -> list[Workload]:
             raise InputError(f"expected field=value, not {word!r}")
         pairs.append((field, text if field == "name" else parse_value(text)))
     return [Workload.from_dict(_without_repeats([("op", words[0]), *pairs]))]
+
+
+def names_model(word: str) -> bool:
+    return word.lower().endswith(".onnx") and _names_file(word)
+
+
+def parse_typical(sizes: str | None, shapes: Sequence[str] | None) -> dict[str, Any]:
+    """`--sizes` and `--shape`, as `tuner.compile` takes them."""
+    pairs = [shape.rpartition("=") for shape in shapes or ()]
+    for name, _, text in pairs:
+        if not name:
+            raise InputError(f"--shape must be as in x=1,3,224,224, not {text!r}")
+    return {
+        "sizes": None if sizes is None else parse_value(f"[{sizes.strip('[]()')}]"),
+        "shapes": {name: parse_value(text) for name, _, text in pairs},
+    }
 
 
 def is_single(words: Sequence[str], workloads: Sequence[Any]) -> bool:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -75,12 +76,7 @@ class RemoteLog:
 
     def find(self, workloads: Sequence[Workload], target: ResolvedTarget) -> list[Answer]:
         keys = [key_for(workload, target) for workload in workloads]
-        request = {
-            "workloads": [workload.identity() for workload in workloads],
-            "target": target.device.name,
-            "device": target.device.to_dict(),
-            "threads": target.threads,
-        }
+        request = _targeted([workload.identity() for workload in workloads], target)
         try:
             answer = self._unless_down(
                 self._service.post, wire.Schedules, "/v1/schedules/lookup", request
@@ -94,6 +90,15 @@ class RemoteLog:
             Answer(_record(s.record), s.reason, tuple(near.to_record() for near in s.nearest))
             for s in answer.schedules
         ]
+
+    def add_misses(self, workloads: Sequence[Workload], target: ResolvedTarget) -> None:
+        request = _targeted([workload.identity() for workload in workloads], target)
+        with suppress(ServiceDownError):  # the look-up has said so already
+            self._unless_down(self._service.post, wire.Accepted, "/v1/misses", request)
+
+    def missed(self, device: str) -> list[tuple[dict[str, Any], int]]:
+        answer = self._service.get(wire.Misses, "/v1/misses", device=device)
+        return [(miss.workload, miss.threads) for miss in answer.misses]
 
     def _unless_down(self, request: Any, *arguments: Any) -> Any:
         until, message = _outages.get(self.location, (0.0, ""))
@@ -116,6 +121,15 @@ class RemoteLog:
             except ServiceDownError:
                 if time.monotonic() > deadline:
                     raise
+
+
+def _targeted(workloads: list[dict[str, Any]], target: ResolvedTarget) -> dict[str, Any]:
+    return {
+        "workloads": workloads,
+        "target": target.device.name,
+        "device": target.device.to_dict(),
+        "threads": target.threads,
+    }
 
 
 def _record(model: wire.RecordModel | None) -> Record | None:

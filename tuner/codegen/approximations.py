@@ -1,4 +1,4 @@
-"""`exp` and `erfc` in plain arithmetic, so that CPU kernels vectorise them and need no libm."""
+"""`exp`, `erfc` and `log2` in plain arithmetic, which vectorises on a CPU and needs no libm."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -29,6 +29,22 @@ def _erfc(let: Let, x: Expr) -> Expr:
     return select(x < 0.0, 2.0 - tail, tail)
 
 
+def _log2(let: Let, x: Expr) -> Expr:
+    """x = 2^n * m, with m within a factor of sqrt(2) of 1. It is exact for a power of two."""
+    is_tiny = let(x < 2.0**-100)
+    normal = let(select(is_tiny, x * 2.0**64, x))
+    fraction = let(Call(x.type, "mantissa", (normal,)))
+    is_high = let(fraction > math.sqrt(2))
+    m = let(select(is_high, fraction * 0.5, fraction))
+    n = let(Call(x.type, "exponent", (normal,)))
+    n = let(select(is_high, n + 1.0, n))
+    t = let((m - 1.0) / (m + 1.0))  # ln(m) = 2 * atanh(t)
+    series = _polynomial(let(t * t), [2 / math.log(2) / odd for odd in range(1, 11, 2)])
+    result = fma(t, series, select(is_tiny, n - 64.0, n))
+    special = select(x < 0.0, math.nan, select(x <= 0.0, -math.inf, x))
+    return select((x > 0.0) & (x < math.inf), result, special)
+
+
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     result = convert(coefficients[-1], x.type)
     for coefficient in reversed(coefficients[:-1]):
@@ -36,4 +52,4 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return result
 
 
-APPROXIMATIONS: dict[str, Callable[[Let, Expr], Expr]] = {"exp": _exp, "erfc": _erfc}
+APPROXIMATIONS: dict[str, Callable[[Let, Expr], Expr]] = {"exp": _exp, "erfc": _erfc, "log2": _log2}

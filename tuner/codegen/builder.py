@@ -44,8 +44,8 @@ from tuner.codegen.program import (
     Statement,
 )
 from tuner.codegen.tensor import Tensor
-from tuner.core.fields import Shape
 
+Shapes = Mapping[str, Sequence[int | str]]
 _Bound = TypeVar("_Bound", Expr, Index)
 
 
@@ -71,14 +71,18 @@ class Tile:
 
 
 class Builder:
-    """Builds one program. `k["x"]` is the op's input or output of that name."""
+    """Builds one program. `k["x"]` is the op's input or output of that name.
 
-    def __init__(self, inputs: Mapping[str, Shape], outputs: Mapping[str, Shape]) -> None:
+    Text in a shape is a run-time size, and the same text is the same size.
+    """
+
+    def __init__(self, inputs: Shapes, outputs: Shapes) -> None:
         self._program = Program()
         self._stages = self._program.stages
         self._blocks: list[list[Statement]] = []
         self._names: Counter[str] = Counter()
         self._last_condition: Condition = False
+        self._sizes: dict[str, Var] = {}
         self._tensors = {name: self._buffer(name, "input", inputs[name]) for name in inputs}
         self._tensors |= {name: self._buffer(name, "output", outputs[name]) for name in outputs}
         self._program.inputs = {name: self[name].buffer for name in inputs}
@@ -274,9 +278,10 @@ class Builder:
 
     def _extent(self, extent: Any) -> int | Var:
         if isinstance(extent, str):
-            if not self._program.sizes:
-                self._program.sizes.append(self._var(INDEX, "size"))
-            return self._program.sizes[0]
+            if extent not in self._sizes:
+                self._sizes[extent] = self._var(INDEX, "size")
+                self._program.sizes.append(self._sizes[extent])
+            return self._sizes[extent]
         if not isinstance(extent, int) and extent not in self._program.sizes:
             raise TypeError("a buffer's extent must be a number or the run-time size itself")
         return extent  # type: ignore[no-any-return]

@@ -42,6 +42,8 @@ _FUNCTIONS = {
     "fma": "fmaf",
     "abs": "fabsf",
     "exp": "expf",
+    "log2": "log2f",
+    "sqrt": "sqrtf",
     "erfc": "erfcf",
     "min": "min_or_nan",
     "max": "max_or_nan",
@@ -55,7 +57,8 @@ HELPERS = {
 # Names in the IR that would mean something else here.
 _RESERVED_WORDS = """
     alignas alignof and asm auto bitand bitor bool break case catch char class compl concept const
-    constexpr continue decltype default delete do double else enum erfcf explicit expf export extern
+    constexpr continue decltype default delete do double else enum erfcf log2f sqrtf
+    explicit expf export extern
     fabsf false float fmaf for friend goto if inline int long max min mutable namespace new noexcept
     not nullptr operator or private protected public register requires return short signed sizeof
     static struct switch template this throw true try typedef typeid typename union unsigned using

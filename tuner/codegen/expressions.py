@@ -226,6 +226,14 @@ def exp(x: Expr) -> Expr:
     return _call("exp", "float", x)
 
 
+def log2(x: Expr) -> Expr:
+    return _call("log2", "float", x)
+
+
+def sqrt(x: Expr) -> Expr:
+    return _call("sqrt", "float", x)
+
+
 def erfc(x: Expr) -> Expr:
     return _call("erfc", "float", x)
 

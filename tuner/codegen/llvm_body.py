@@ -40,7 +40,8 @@ _INSTRUCTIONS = {
 }
 _INTRINSICS = {
     "index": {"min": "smin", "max": "smax"},
-    "float": {"min": "minimum", "max": "maximum", "fma": "fmuladd", "abs": "fabs"},
+    "float": {"min": "minimum", "max": "maximum", "fma": "fmuladd", "abs": "fabs"}
+    | {"sqrt": "sqrt"},
 }
 
 
@@ -184,6 +185,8 @@ class BodyPrinter:
                 raise CompileError("a CPU kernel has no warps")
             case "power_of_two":
                 return self._power_of_two(call.type, values[0])
+            case "exponent" | "mantissa":
+                return self._field(operation, call.type, values[0])
         name = f"{_INTRINSICS[source.kind][operation]}.{_suffix(call.type)}"
         # Ordering -0 below +0 would double the cost of a maximum on x86.
         flags = "nsz " if source.kind == "float" and operation in ("min", "max") else ""
@@ -197,6 +200,20 @@ class BodyPrinter:
         bits = self._pure(f"bitcast {floats} {biased} to {integers}")
         moved = self._pure(f"shl {integers} {bits}, {_splat('i32', '23', kind.lanes)}")
         return self._pure(f"bitcast {integers} {moved} to {floats}")
+
+    def _field(self, field: str, kind: Type, value: str) -> str:
+        """Of a positive, normal number: it is `mantissa`, from 1 up to 2, times 2^`exponent`."""
+        floats = _type(kind)
+        integers = floats.replace("float", "i32")
+        bits = self._pure(f"bitcast {floats} {value} to {integers}")
+        steps = {"exponent": [("lshr", 23), ("sub", 127)]}
+        for step, operand in steps.get(field, [("and", 2**23 - 1), ("or", 127 << 23)]):
+            bits = self._pure(
+                f"{step} {integers} {bits}, {_splat('i32', str(operand), kind.lanes)}"
+            )
+        return self._pure(
+            f"{'sitofp' if field in steps else 'bitcast'} {integers} {bits} to {floats}"
+        )
 
     def _shuffle(self, lanes: int, first: str, second: str, pattern: Sequence[int]) -> str:
         vector = f"<{lanes} x float>"

@@ -1,16 +1,17 @@
 """`tuner.build`: the kernel for a workload."""
 
+import os
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from tuner.compiler.lookup import look_up
+from tuner.compiler.scheduler import Scheduler
 from tuner.core.errors import InputError
 from tuner.core.schedule import Schedule
 from tuner.core.space import config_key
 from tuner.core.target import TargetLike
 from tuner.core.workload import WorkloadLike, as_workload
-from tuner.logs import LogLike, open_log
-from tuner.runtime.devices import load, resolve
+from tuner.logs import LogLike
+from tuner.runtime.devices import load
 from tuner.runtime.kernel import Kernel, Variant
 from tuner.runtime.module import Module
 from tuner.templates.catalog import Catalog
@@ -23,8 +24,10 @@ def build(
     db: LogLike = None,
     config: Mapping[str, Any] | None = None,
     strict: bool = False,
+    lock: str | os.PathLike[str] | None = None,
+    record_misses: bool = False,
 ) -> Kernel:
-    """Compile the schedule that `best` gives, or the `config` given.
+    """Compile the schedule that `best` gives, or that the file `lock` pins, or the `config` given.
 
     With a run-time size, each typical size brings its schedule and a call takes the nearest; a
     `config` is one from the space of the largest.
@@ -33,14 +36,14 @@ def build(
     if config is not None and strict:
         raise InputError("strict accepts only the log's schedule, so it cannot go with config")
     sizes, typical = workload.sizes or (0,), workload.typical()
-    with open_log(db) as log:
-        resolved = resolve(target, log)
-        if config is None:
-            catalogs = [Catalog(item, resolved) for item in typical]
-            schedules = look_up(catalogs, log, strict)
-        else:
-            sizes, catalogs = sizes[-1:], [Catalog(typical[-1], resolved)]
-            schedules = [_forced(catalogs[0], config)]
+    scheduler = Scheduler(target, db, lock, strict, record_misses)
+    resolved = scheduler.target
+    if config is None:
+        catalogs = [Catalog(item, resolved) for item in typical]
+        schedules = [schedule for _, schedule in scheduler.choose(typical).values()]
+    else:
+        sizes, catalogs = sizes[-1:], [Catalog(typical[-1], resolved)]
+        schedules = [_forced(catalogs[0], config)]
 
     modules: dict[Hashable, Module] = {}
     variants = []

@@ -1,7 +1,7 @@
 """`tuner.best`: the schedule for a workload, and the reason for it."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -17,20 +17,28 @@ from tuner.templates.transfer import transfer
 
 
 def best(
-    workload: WorkloadLike, target: TargetLike = "cpu", *, db: LogLike = None, strict: bool = False
+    workload: WorkloadLike,
+    target: TargetLike = "cpu",
+    *,
+    db: LogLike = None,
+    strict: bool = False,
+    record_misses: bool = False,
 ) -> Schedule:
     """The log's schedule, else one from the nearest tuned, else the default. It never measures.
 
-    With `strict`, anything but an exact schedule raises `NoScheduleError`. A workload with a
-    run-time size is answered for its first typical size; `workload.typical()` lists them all.
+    With `strict`, anything but an exact schedule raises `NoScheduleError`; with `record_misses`, it
+    is noted in the log for `tuner tune --missed`. A workload with a run-time size is answered for
+    its first typical size; `workload.typical()` lists them all.
     """
     typical = as_workload(workload).typical()
     with open_log(db) as log:
         resolved = resolve(target, log)
-        return look_up([Catalog(item, resolved) for item in typical], log, strict)[0]
+        return look_up([Catalog(item, resolved) for item in typical], log, strict, record_misses)[0]
 
 
-def look_up(catalogs: Sequence[Catalog], log: Store, strict: bool) -> list[Schedule]:
+def look_up(
+    catalogs: Sequence[Catalog], log: Store, strict: bool, record_misses: bool = False
+) -> list[Schedule]:
     """One batched look-up, for catalogs of one target."""
     answers = log.find([catalog.workload for catalog in catalogs], catalogs[0].target)
     schedules = []
@@ -43,10 +51,20 @@ def look_up(catalogs: Sequence[Catalog], log: Store, strict: bool) -> list[Sched
             reason = f"{answer.outage}; using {substitute}"
             warnings.warn(f"{reason} for {catalog.workload}", TunerWarning, stacklevel=3)
             schedule = replace(schedule, reason=reason)
-        if strict and schedule.source != "exact":
-            raise NoScheduleError(f"no exact schedule for {catalog.workload}: {schedule.reason}")
         schedules.append(schedule)
+    if record_misses and (missed := [s.workload for s in schedules if s.source != "exact"]):
+        log.add_misses(missed, catalogs[0].target)
+    insist(schedules if strict else ())
     return schedules
+
+
+def insist(schedules: Iterable[Schedule]) -> None:
+    """Raise unless every one is exact."""
+    if missed := [schedule for schedule in schedules if schedule.source != "exact"]:
+        others = f", nor for {len(missed) - 1} more" * (len(missed) > 1)
+        raise NoScheduleError(
+            f"no exact schedule for {missed[0].workload}{others}: {missed[0].reason}"
+        )
 
 
 def choose(catalog: Catalog, answer: Answer) -> Schedule:
@@ -59,6 +77,8 @@ def choose(catalog: Catalog, answer: Answer) -> Schedule:
         return schedule(
             config=catalog.default, source="exact", reason="there is nothing to compute"
         )
+    if record is None and catalog.space.size == 1:
+        return schedule(config=catalog.default, source="exact", reason="there is only one kernel")
     if record is None:
         if transferred := transfer(catalog, answer):
             config, near = transferred

@@ -36,6 +36,10 @@ class ArrayError(InputError):
     """An array does not fit the kernel that it was given to."""
 
 
+class ModelError(InputError):
+    """A model is damaged, or has parts that cannot be compiled."""
+
+
 class CompileError(TunerError):
     """A template's kernel could not be turned into machine code."""
 

@@ -83,6 +83,21 @@ def check_elements(field: str, tensor: str, shape: Shape) -> None:
         raise WorkloadError(field, f"{tensor} would have shape {shape}: more than 2^48 elements")
 
 
+def dimensions(value: Any) -> tuple[int, ...]:
+    """A known shape of any rank, which may be empty."""
+    extents = tuple(whole_number(n, least=0) for n in (value if is_list(value) else [value]))
+    check_elements("input", "the tensor", extents)
+    return extents
+
+
+def axis_of(shape: Sequence[Any], axis: int, field: str = "axis") -> int:
+    """An axis counted from the front."""
+    if not -len(shape) <= axis < len(shape):
+        raise WorkloadError(field, f"{axis} is out of range for {len(shape)} dimensions")
+    return axis % len(shape)
+
+
+Dims = Annotated[tuple[int, ...], BeforeValidator(dimensions)]
 Extent = Annotated[int, BeforeValidator(lambda value: whole_number(value))]
 Batch = Annotated[Size, BeforeValidator(batch_size)]
 Pair = Annotated[tuple[int, int], BeforeValidator(pair)]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
-from tuner.core.fields import Shape, known, one_of
+from tuner.core.fields import Dims, Shape, known, one_of
 
 Array = NDArray[Any]
 
@@ -45,6 +45,25 @@ class Op(BaseModel):
         @abstractmethod
         def reference(self, *inputs: Array) -> Array | tuple[Array, ...]:
             """The right answer, in NumPy. It is given float64 inputs."""
+
+    @classmethod
+    def infer(cls, *shapes: Dims, **attributes: Any) -> dict[str, Any]:
+        """In a graph: the workload's fields, from its inputs' shapes and the node's attributes.
+
+        As it stands, it fills a field `input` with the first shape, and `shapes` with them all.
+        """
+        found = {"input": shapes[0] if shapes else (), "shapes": shapes}
+        return {name: found[name] for name in found if name in cls.model_fields} | attributes
+
+    @classmethod
+    def channel_axis(cls, **attributes: Any) -> int | None:
+        """The axis of the first input that a graph may not leave unknown."""
+        return None
+
+    @property
+    def is_view(self) -> bool:
+        """Whether the output is the first input's own memory, under another shape."""
+        return False
 
     def flops(self) -> int:
         """Floating-point operations in one call; a multiply-add is two."""

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from tuner.core.errors import InputError, WorkloadError, suggest
 from tuner.core.op import Op
+from tuner.core.plugins import load_installed_plugins
 
 OpClass = TypeVar("OpClass", bound=type[Op])
 
@@ -28,6 +29,8 @@ def register_op(op: OpClass) -> OpClass:
 
 def find_op(name: object) -> type[Op]:
     _load_built_ins()
+    if isinstance(name, str) and name not in _ops:
+        load_installed_plugins()
     if not isinstance(name, str) or name not in _ops:
         raise WorkloadError("op", f"unknown op {name!r}; {suggest(name, _ops)}")
     return _ops[name]

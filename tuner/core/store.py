@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from tuner.core.device import Device
 from tuner.core.schedule import Record
@@ -54,3 +54,9 @@ class Store(Protocol):
     def find(self, workloads: Sequence[Workload], target: ResolvedTarget) -> list[Answer]: ...
 
     def records(self) -> list[Record]: ...
+
+    def add_misses(self, workloads: Sequence[Workload], target: ResolvedTarget) -> None:
+        """Note that a build wanted these, and found no exact schedule."""
+
+    def missed(self, device: str) -> list[tuple[dict[str, Any], int]]:
+        """A device's misses that have not been tuned since, each with its threads."""

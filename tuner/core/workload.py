@@ -13,7 +13,7 @@ from tuner.core.fields import UNKNOWN, is_list, known, whole_number
 from tuner.core.op import Op
 from tuner.core.registry import find_op
 
-_DEFAULT_SIZES = (1, 16)
+DEFAULT_SIZES = (1, 16)
 
 
 class Workload:
@@ -83,7 +83,7 @@ class Workload:
 
     def _check_sizes(self, sizes: Any) -> tuple[int, ...]:
         if sizes is None:
-            return _DEFAULT_SIZES if self.is_dynamic else ()
+            return DEFAULT_SIZES if self.is_dynamic else ()
         if not self.is_dynamic:
             raise WorkloadError("sizes", 'needs a size given as "?"')
         try:

@@ -1,5 +1,31 @@
 """The built-in ops. Importing one registers it."""
 
-from tuner.ops import adaptive_pool, dense, group_conv2d
+from tuner.ops import (
+    adaptive_pool,
+    conv2d_transpose,
+    dense,
+    elementwise,
+    group_conv2d,
+    joining,
+    normalisation,
+    rearranging,
+    reductions,
+    resizing,
+    roi_align,
+    window_pool,
+)
 
-__all__ = ["adaptive_pool", "dense", "group_conv2d"]
+__all__ = [
+    "adaptive_pool",
+    "conv2d_transpose",
+    "dense",
+    "elementwise",
+    "group_conv2d",
+    "joining",
+    "normalisation",
+    "rearranging",
+    "reductions",
+    "resizing",
+    "roi_align",
+    "window_pool",
+]

@@ -98,6 +98,10 @@ class AdaptivePool(Op):
         visits = math.prod(size + windows - math.gcd(size, windows) for size, windows in axes)
         return known(self.input)[0] * self.channels * visits
 
+    @classmethod
+    def channel_axis(cls, **attributes: Any) -> int:
+        return -1 if str(attributes.get("layout")).upper() in _CHANNELS_LAST.values() else 1
+
     def traits(self) -> dict[str, float]:
         sizes = {
             "batch": max(known(self.input)[0], 1),

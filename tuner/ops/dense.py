@@ -1,10 +1,10 @@
-"""Dense: `y = activation(x @ weight.T + bias)`."""
+"""Dense: `y = activation(x @ weight.T + bias + residual)`."""
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
-from tuner.core.fields import Batch, Extent, Shape, check_elements
+from tuner.core.fields import Batch, Dims, Extent, Shape, check_elements
 from tuner.core.op import Array
 from tuner.core.registry import register_op
 from tuner.ops.weighted import WeightedOp
@@ -30,5 +30,14 @@ class Dense(WeightedOp):
     def outputs(self) -> dict[str, Shape]:
         return {"y": (self.m, self.n)}
 
-    def reference(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
-        return self._finish(x @ weight.T, bias)
+    def reference(self, x: Array, weight: Array, *addends: Array) -> Array:
+        return self._finish(x @ weight.T, addends)
+
+    @classmethod
+    def infer(cls, *shapes: Dims, **attributes: Any) -> dict[str, Any]:
+        extras = cls._extras(shapes, 2, attributes)
+        return {"m": shapes[0][0], "n": shapes[1][0], "k": shapes[1][1]} | extras
+
+    @classmethod
+    def channel_axis(cls, **attributes: Any) -> int:
+        return 1

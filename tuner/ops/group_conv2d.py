@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, ValidationInfo, field_validator, model_val
 
 from tuner.core.errors import WorkloadError, suggest
 from tuner.core.fields import (
+    Dims,
     Extent,
     Pair,
     Shape,
@@ -21,6 +22,7 @@ from tuner.core.fields import (
 from tuner.core.op import Array
 from tuner.core.registry import register_op
 from tuner.ops.weighted import WeightedOp
+from tuner.ops.windows import same_padding, span_of
 
 _PADDING_NAMES = ("valid", "same", "same_lower")
 
@@ -60,6 +62,8 @@ class GroupConv2d(WeightedOp):
             spans = f"spans {self.span[0]}x{self.span[1]} pixels"
             padded = f"{self.padded_size[0]}x{self.padded_size[1]}"
             raise WorkloadError("kernel", f"{spans}, but the padded input has only {padded}")
+        if self.residual and not self.channels_last:
+            raise WorkloadError("residual", "is fused only in the layout NHWC")
         check_elements("input", "x", self.input)
         check_elements("padding", "the padded x", (self.in_channels, *self.padded_size))
         check_elements("out_channels", "weight", self.inputs()["weight"])
@@ -93,7 +97,7 @@ class GroupConv2d(WeightedOp):
     @property
     def span(self) -> tuple[int, ...]:
         """The height and width that the dilated kernel covers."""
-        return tuple(map(_span, self.kernel, self.dilation))
+        return tuple(map(span_of, self.kernel, self.dilation))
 
     @property
     def out_size(self) -> tuple[int, ...]:
@@ -119,7 +123,7 @@ class GroupConv2d(WeightedOp):
             traits[name] = math.log2(math.prod(getattr(self, name)))
         return traits | {self.layout: 8.0, self.activation: 0.1, "bias": self.bias / 10}
 
-    def reference(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
+    def reference(self, x: Array, weight: Array, *addends: Array) -> Array:
         top, left, bottom, right = self.padding
         x = x.transpose(0, 3, 1, 2) if self.channels_last else x
         x = np.pad(x, ((0, 0), (0, 0), (top, bottom), (left, right)))
@@ -132,12 +136,18 @@ class GroupConv2d(WeightedOp):
             seen = seen.reshape(batch, self.groups, self.group_inputs, height * width)
             sums += np.ascontiguousarray(weight[..., row, column]) @ seen
         sums = sums.reshape(batch, self.out_channels, height, width)
-        y = self._finish(sums.transpose(0, 2, 3, 1), bias)
-        return y if self.channels_last else y.transpose(0, 3, 1, 2)
+        if self.channels_last:
+            return self._finish(sums.transpose(0, 2, 3, 1), addends)
+        return self._finish(sums, addends, channel_axis=1)
 
+    @classmethod
+    def infer(cls, *shapes: Dims, **attributes: Any) -> dict[str, Any]:
+        extras = cls._extras(shapes, 4, attributes)
+        return {"input": shapes[0], "out_channels": shapes[1][0], "kernel": shapes[1][2:]} | extras
 
-def _span(kernel: int, dilation: int) -> int:
-    return (kernel - 1) * dilation + 1
+    @classmethod
+    def channel_axis(cls, **attributes: Any) -> int:
+        return -1 if str(attributes.get("layout")).upper() == "NHWC" else 1
 
 
 def _image_size(shape: Shape, layout: str) -> tuple[int, ...]:
@@ -151,8 +161,7 @@ def _named_padding(padding: str, fields: dict[str, Any]) -> tuple[int, ...]:
     # A field that is missing here has failed its own check, which is the error reported.
     if name == "valid" or not {"input", "layout", "kernel", "stride", "dilation"} <= fields.keys():
         return (0, 0, 0, 0)
-    spans = map(_span, fields["kernel"], fields["dilation"])
-    axes = zip(_image_size(fields["input"], fields["layout"]), spans, fields["stride"], strict=True)
-    totals = [max((size - 1) // stride * stride + span - size, 0) for size, span, stride in axes]
-    less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
-    return (*less, *more) if name == "same" else (*more, *less)
+    spans = map(span_of, fields["kernel"], fields["dilation"])
+    return same_padding(
+        name, _image_size(fields["input"], fields["layout"]), spans, fields["stride"]
+    )

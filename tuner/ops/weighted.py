@@ -1,12 +1,12 @@
 """What dense and convolution share: a weight, an optional bias and a fused activation."""
 
 import math
-from collections.abc import Callable
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
 
 import numpy as np
 
-from tuner.core.fields import Shape, known, one_of
+from tuner.core.fields import Dims, Shape, known, one_of
 from tuner.core.op import Array, Op
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
@@ -18,13 +18,28 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": lambda y: y * _erfc(-y / math.sqrt(2)) / 2,
     "silu": lambda y: y * (1 + np.tanh(y / 2)) / 2,
 }
+Activation = Annotated[str, one_of(*ACTIVATIONS)]
 
 
 class WeightedOp(Op):
-    """An op of the form `activation(sum(x * weight) + bias)`, output channels first in `weight`."""
+    """An op of the form `activation(sum(x * weight) + bias + residual)`.
+
+    Output channels come first in `weight`, and `residual` has the output's shape.
+    """
 
     bias: bool = False
-    activation: Annotated[str, one_of(*ACTIVATIONS)] = "none"
+    residual: bool = False
+    activation: Activation = "none"
+
+    @classmethod
+    def _extras(
+        cls, shapes: Sequence[Dims], rank: int, attributes: dict[str, Any]
+    ) -> dict[str, Any]:
+        """The attributes, and which of a bias and a residual follow x and the weight."""
+        if len(shapes) < 2 or {len(shape) for shape in shapes[:2]} != {rank}:
+            raise ValueError(f"it takes an x and a weight of {rank} dimensions each")
+        ranks = [len(shape) for shape in shapes[2:]]
+        return {"bias": 1 in ranks, "residual": rank in ranks} | attributes
 
     def flops(self) -> int:
         return 2 * math.prod(known(self.outputs()["y"])) * self.terms()
@@ -48,8 +63,12 @@ class WeightedOp(Op):
         return dict(sorted(fields.items(), key=lambda item: item[0] in WeightedOp.model_fields))
 
     def _inputs(self, x: Shape, weight: Shape) -> dict[str, Shape]:
-        return {"x": x, "weight": weight} | ({"bias": weight[:1]} if self.bias else {})
+        inputs = {"x": x, "weight": weight} | ({"bias": weight[:1]} if self.bias else {})
+        return inputs | ({"residual": self.outputs()["y"]} if self.residual else {})
 
-    def _finish(self, sums: Array, bias: Array | None) -> Array:
-        """Add the bias along the last axis, and activate."""
-        return ACTIVATIONS[self.activation](sums if bias is None else sums + bias)
+    def _finish(self, sums: Array, addends: Sequence[Array], channel_axis: int = -1) -> Array:
+        """Add the bias along the channels and the residual, and activate."""
+        for addend in addends:
+            later_axes = sums.ndim - 1 - channel_axis % sums.ndim
+            sums = sums + (addend.reshape(-1, *[1] * later_axes) if addend.ndim == 1 else addend)
+        return ACTIVATIONS[self.activation](sums)

@@ -18,7 +18,7 @@ _LESSONS = 1200  # from all related problems together
 _FAVOURITES = 4  # of each
 _TREES, _DEPTH = 50, 6
 _CREDIT, _CREDIT_RESULTS = 0.7, 6  # the agreement that is assumed, as if so many results showed it
-_HALF_LIFE = 40  # own results, after which they speak for themselves
+_HALF_LIFE = 20  # own results, after which they speak for themselves
 
 
 class Related(NamedTuple):

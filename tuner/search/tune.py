@@ -35,7 +35,8 @@ def tune(
     """Search for the fastest kernel, and log every trial.
 
     Returns a `Result`; or a list of them, in order, for a list of workloads. A workload with a
-    run-time size stands for the list of its typical sizes.
+    run-time size stands for the list of its typical sizes. A `Graph` or an ONNX model stands for
+    its `tuner.workloads`, and gives one result for each distinct one.
 
     `trials` is for each workload and `time_limit`, in seconds, for the whole call; with neither,
     each workload gets 200 trials. Time goes where latency times uses can still fall most, and a

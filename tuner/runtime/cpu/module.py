@@ -56,8 +56,9 @@ class CpuModule:
         self.packer_sources = dict(zip(program.packers, packers, strict=True))
 
         self.program = program
+        self._packers: dict[Packer, Any] = {}
         self._call = nullcontext(CpuCall(weakref.proxy(self)))
-        self._threads = target.threads if openmp else 1
+        self.threads = target.threads if openmp else 1
         self._table = ctypes.c_int64 * (1 + len(program.buffers) + len(program.sizes))
         code = objects.get(text) or object_code(text, self._isa)
         self._library = link(code, ["run", "repeat"], openmp or {})
@@ -77,9 +78,14 @@ class CpuModule:
 
     def pack(self, packer: Packer, source: Array, packed: Array) -> None:
         table = self.table({packer.source: source, packer.packed: packed})
+        _ENTRY_POINT(self.packer_address(packer))(table)
+
+    def packer_address(self, packer: Packer) -> int:
         symbol = pack_symbol(packer)
-        library = _load_packer(self.packer_sources[packer], self._isa, self._is_parallel, symbol)
-        _ENTRY_POINT(library[symbol])(table)
+        if packer not in self._packers:
+            source = self.packer_sources[packer]
+            self._packers[packer] = _load_packer(source, self._isa, self._is_parallel, symbol)
+        return int(self._packers[packer][symbol])
 
     def run(self, arrays: Mapping[Buffer, Array], size: int = 0) -> None:
         self._run(self.table(arrays, size))
@@ -94,7 +100,7 @@ class CpuModule:
     def table(self, arrays: Mapping[Buffer, Array], size: int = 0) -> Any:
         """What an entry point takes. The caller keeps the arrays alive."""
         return self._table(
-            self._threads if MAY_FORK_THREADS else 1,
+            self.threads if MAY_FORK_THREADS else 1,
             *[address_of(arrays[b]) if b in arrays else 0 for b in self.program.buffers],
             *[size] * len(self.program.sizes),
         )

@@ -1,7 +1,7 @@
 """Models pick among random configs, neighbours of the best, and their own earlier favourites."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -9,15 +9,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tuner.core.op import Array
-from tuner.core.space import Config
+from tuner.core.space import Config, config_key
 from tuner.search.cost_model import CostModel, merits
 from tuner.search.encoding import Encoding, Point, feature_names, feature_table
+from tuner.search.prior import Prior, Results
 from tuner.search.strategies.uniform import RandomStrategy
 
 if TYPE_CHECKING:
     from tuner.search.uncertainty import Likeness
 
 _WARM_UP = 8  # results before the models are asked
+_SUGGESTIONS = 4  # of those, from the prior
+_APART = 100  # trials without the prior, after which all results are pooled
 _RANDOM_SHARE = 0.03
 _LESSONS = 200  # results that the models learn from
 _DRAWS, _ATTEMPTS = 100, 600  # new random candidates in a round, and tries to find them
@@ -28,41 +31,64 @@ _SHORTLIST = 8
 
 
 class ModelGuidedStrategy(RandomStrategy):
+    """A prior may lead to a config that is good, but far from the best, and hard to leave. So for
+    as long as one of its finds is ahead, batches that do not trust it ignore all its finds too."""
+
     _carried: Sequence[Point] = ()
+    _is_overtaken = False
 
     def propose(self) -> Iterator[Config]:
-        at_random = super().propose()
-        if len(self.history.results) >= _WARM_UP and self.history.fastest(1):
-            guided, share = self._inspected(self._picks()), _RANDOM_SHARE
+        at_random, results, prior = super().propose(), self.history.results, self.prior
+        is_led = self._is_led()
+        if is_led and len(self.history) >= _WARM_UP and self.rng.random() >= self._trust():
+            results = [result for result in results if config_key(result[0]) not in self._led]
+            is_led, prior = False, Prior(self.space)
+        if len(results) >= _WARM_UP and any(seconds for _, seconds in results):
+            guided, share = self._inspected(self._picks(results, prior)), _RANDOM_SHARE
         else:
-            guided, share = self._suggestions(), 0.0
+            guided, share = self._suggestions() if is_led else iter(()), 0.0
         for config in guided:
             if self.rng.random() < share and (lucky := next(at_random, None)):
                 yield lucky
             if config not in self.history:
+                self._led.update([config_key(config)] * is_led)
                 yield config
         yield from at_random
 
+    def _is_led(self) -> bool:
+        """Whether the prior's finds are still kept apart."""
+        if not self.prior or len(self.history) - len(self._led) > _APART:
+            return False
+        if len(self.history.results) >= _WARM_UP and (best := self.history.fastest(1)):
+            self._is_overtaken |= config_key(best[0][0]) not in self._led
+        return not self._is_overtaken
+
+    def _trust(self) -> float:
+        if not self.history.fastest(1):
+            return 0.0
+        configs, seconds = zip(*self._lessons(self.history.results), strict=True)
+        return self.prior.trust(list(map(self._encoding.point, configs)), merits(seconds))
+
     def _suggestions(self) -> Iterator[Config]:
         """Before there are results: what related problems suggest, and then luck, to test them."""
-        if self.prior and (room := _WARM_UP // 2 - len(self.history)) > -1:
+        if (room := _SUGGESTIONS - len(self._led)) > 0:
             candidates = self._shortlist(self.prior.merits, [])
             order = np.argsort(-self.prior.merits(candidates), kind="stable")
-            yield from (candidates[index].config for index in order[: room + 1])
+            yield from (candidates[index].config for index in order[:room])
 
-    def _picks(self) -> Iterator[Config]:
+    def _picks(self, results: Results, prior: Prior) -> Iterator[Config]:
         from tuner.search.forecast import Forecast  # SciPy is slow to import
 
-        point = self._encoding.point
+        point, lessons = self._encoding.point, self._lessons(results)
         forecast = Forecast(
             self._encoding,
             self._likeness,
-            self.prior,
-            [(point(config), seconds) for config, seconds in self._lessons()],
+            prior,
+            [(point(config), seconds) for config, seconds in lessons],
             [point(config) for config in self.history.pending[-_LESSONS // 2 :]],
             seed=self.rng.getrandbits(31),
         )
-        best = [point(config) for config, _ in self.history.fastest(_PARENTS)]
+        best = [point(config) for config, seconds in lessons[:_PARENTS] if seconds]
         if candidates := self._shortlist(forecast.worth, best):
             yield from (pick.config for pick in forecast.picks(candidates))
 
@@ -90,7 +116,7 @@ class ModelGuidedStrategy(RandomStrategy):
         if self.inspect and shortlist and (reports := self.inspect(shortlist)):
             for config, report in zip(shortlist, reports, strict=True):
                 self.history.describe(config, report)
-            lessons = self._lessons()
+            lessons = self._lessons(self.history.results)
             configs = [*shortlist, *(config for config, _ in lessons)]
             points = list(map(self._encoding.point, configs))
             rows = [{**p.features, **self.history.report(p.config)} for p in points]
@@ -104,9 +130,9 @@ class ModelGuidedStrategy(RandomStrategy):
         yield from shortlist
         yield from picks
 
-    def _lessons(self) -> list[tuple[Config, float | None]]:
+    def _lessons(self, results: Results) -> Results:
         """The best results and a sample of the rest, so that a long search does not slow down."""
-        results = sorted(self.history.results, key=lambda result: result[1] or math.inf)
+        results = sorted(results, key=lambda result: result[1] or math.inf)
         best, rest = results[: _LESSONS // 2], results[_LESSONS // 2 :]
         return best + self.rng.sample(rest, min(len(rest), _LESSONS // 2))
 
@@ -127,6 +153,11 @@ class ModelGuidedStrategy(RandomStrategy):
             return [*filter(None, map(encoding.valid_point, space.neighbours(parent.config)))]
 
         return lru_cache(8 * _PARENTS)(neighbours)
+
+    @cached_property
+    def _led(self) -> set[Hashable]:
+        """The configs that the prior has led to."""
+        return set()
 
     @cached_property
     def _encoding(self) -> Encoding:

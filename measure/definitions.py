@@ -1,0 +1,34 @@
+"""Brings a workload's op and templates to this machine's own measuring process.
+
+Never use it across a network: loading them runs their code.
+"""
+
+import base64
+import pickle
+from contextlib import suppress
+
+import cloudpickle
+
+from tuner.core.errors import InputError
+from tuner.core.op import Op
+from tuner.core.registry import register_op
+from tuner.templates.catalog import Catalog
+from tuner.templates.registry import register_template
+
+
+def dump_definitions(catalog: Catalog) -> str:
+    """By name, where they can be imported. A script's or a notebook's go by value."""
+    definitions = [type(catalog.workload.fields), *map(type, catalog.templates.values())]
+    try:
+        return base64.b64encode(cloudpickle.dumps(definitions)).decode()
+    except Exception as error:  # they may refer to anything
+        raise InputError(
+            f"the measuring process cannot be given the op {catalog.workload.op} and its "
+            f"templates ({error}); define them in a module of their own"
+        ) from None
+
+
+def load_definitions(dumped: str) -> None:
+    for definition in pickle.loads(base64.b64decode(dumped)):
+        with suppress(InputError):  # importing it, or an earlier workload, has registered it
+            register_op(definition) if issubclass(definition, Op) else register_template(definition)

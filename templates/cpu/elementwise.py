@@ -1,0 +1,134 @@
+"""Element-wise ops on a CPU.
+
+for row, chunk in parallel(rows, length / chunk):     # neighbouring axes merge where they can
+    for vector in the chunk:
+        y[row, vector] = function(x0[row, vector], ...)   # an input that lacks an axis repeats
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tuner.codegen import expressions as e
+from tuner.codegen.builder import Builder
+from tuner.codegen.expressions import Expr, Index
+from tuner.codegen.tensor import Tensor
+from tuner.core.space import Config
+from tuner.ops.elementwise import BINARY, UNARY, Elementwise
+from tuner.templates.activation import activate
+from tuner.templates.cpu.streaming import row_vectors
+from tuner.templates.registry import register_template
+from tuner.templates.template import Template
+
+_SERIES_BELOW = 0.25  # nearer to zero, a difference from 1 would lose its digits
+
+
+def _clip(x: Expr, low: float | None, high: float | None) -> Expr:
+    x = x if low is None else e.maximum(x, low)
+    return x if high is None else e.minimum(x, high)
+
+
+def _odd(x: Expr, series: Sequence[float], further_out: Expr) -> Expr:
+    """An odd function, from its Taylor series and from its value at |x|."""
+    near: Any = series[-1]
+    for coefficient in reversed(series[:-1]):
+        near = e.fma(near, x * x, coefficient)
+    far = further_out * e.select(x < 0.0, e.constant(-1, x.type.lanes), 1.0)
+    return e.select(e.absolute(x) < _SERIES_BELOW, x * near, far)
+
+
+def _tanh(x: Expr) -> Expr:
+    series = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835)
+    return _odd(x, series, 1.0 - 2.0 / (e.exp(e.absolute(x) * 2.0) + 1.0))
+
+
+def _erf(x: Expr) -> Expr:
+    series = [2 / math.sqrt(math.pi) / term for term in (1, -3, 10, -42, 216)]
+    return _odd(x, series, 1.0 - e.erfc(e.absolute(x)))
+
+
+_FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    "abs": e.absolute,
+    "erf": _erf,
+    "exp": e.exp,
+    "log": lambda x: e.log2(x) * math.log(2),
+    "log2": e.log2,
+    "negative": operator.neg,
+    "sigmoid": lambda x: 1.0 / (e.exp(-x) + 1.0),
+    "sqrt": e.sqrt,
+    "tanh": _tanh,
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "maximum": e.maximum,
+    "minimum": e.minimum,
+}
+_WITH_FIELDS: dict[str, Callable[[Any, Expr], Expr]] = {
+    "clip": lambda op, x: _clip(x, op.min, op.max),
+    "leaky_relu": lambda op, x: e.select(x < 0.0, x * op.alpha, x),
+    "hard_sigmoid": lambda op, x: _clip(e.fma(x, op.alpha, op.beta), 0.0, 1.0),
+}
+
+
+@register_template
+class CpuElementwise(Template[Elementwise]):
+    name = "cpu_elementwise"
+    ops = (*UNARY, *BINARY, *_WITH_FIELDS)
+    any_size = True
+
+    def kernel(self, k: Builder, config: Config) -> None:
+        *inputs, y = _merged([k[name] for name in (*self.op.inputs(), "y")])
+        *rows, length = y.shape
+        assert isinstance(length, int)
+        lanes = self.device.lanes if length > 1 else 1
+        for place, vectors in row_vectors(k, rows, length, lanes):
+            # An extent that is known only at run time may turn out to be 1, and then repeats too.
+            lines = [x.part(*map(_within, place, x.shape)) for x in inputs]
+            result = y.part(*place)
+            for start, active in vectors:
+                values = [
+                    k.let(line.load(start, lanes=lanes, active=active), "x")
+                    if line.shape[0] == length
+                    else e.broadcast(line[0], lanes)
+                    for line in lines
+                ]
+                result.store(start, value=self._compute(k, *values), active=active)
+
+    def _compute(self, k: Builder, *values: Expr) -> Expr:
+        name = self.op.name
+        if name in _WITH_FIELDS:
+            return _WITH_FIELDS[name](self.op, *values)
+        if name in _FUNCTIONS:
+            return activate(k, getattr(self.op, "activation", "none"), _FUNCTIONS[name](*values))
+        return activate(k, name, *values)
+
+
+def _within(index: Index, extent: Index) -> Index:
+    if isinstance(extent, int):
+        return 0 if extent == 1 else index
+    return e.minimum(index, extent - 1)
+
+
+def _merged(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Views of one rank, with as few axes as the output, which is last, allows.
+
+    The last axis is known to all of them, and may have one element.
+    """
+    rank = len(tensors[-1].shape)
+    shapes = [(*[1] * (rank - len(tensor.shape)), *tensor.shape) for tensor in tensors]
+    axes: list[list[Any]] = []
+    last_kind = None
+    for extents in zip(*shapes, strict=True):
+        kind = [n == 1 for n in extents] if all(isinstance(n, int) for n in extents) else None
+        if kind and all(kind):
+            continue
+        if kind and kind == last_kind:
+            axes[-1] = list(map(operator.mul, axes[-1], extents))
+        else:
+            axes.append(list(extents))
+        last_kind = kind
+    if last_kind is None:
+        axes.append([1] * len(tensors))
+    return [t.reshape(*shape) for t, shape in zip(tensors, zip(*axes, strict=True), strict=True)]

@@ -1,0 +1,104 @@
+"""Transposes on a CPU. Axes that stay together merge; then, by what is left:
+
+the last axis stays last:     for row in parallel(...): copy the row
+a short tail is reordered:    for block in parallel(...): shuffle its vectors into place
+otherwise:                    for strip in parallel(...): transpose squares in registers
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tuner.codegen.builder import Builder
+from tuner.codegen.expressions import Expr, constant, shuffle
+from tuner.codegen.tensor import Tensor
+from tuner.core.space import Config
+from tuner.ops.rearranging import Permutation
+from tuner.templates.cpu.microkernel import copy_transposed
+from tuner.templates.cpu.streaming import copy_vectors, product, row_vectors, tasks
+from tuner.templates.registry import register_template
+from tuner.templates.sizes import count
+from tuner.templates.template import Template
+
+_SHORT_TAIL = 2048  # elements
+_FEW_RUNS = 8  # that one vector is gathered from
+_STRIP = 64
+
+
+@register_template
+class CpuPermutation(Template[Permutation]):
+    name = "cpu_permutation"
+    ops = ("transpose", "shuffle_channels")
+    any_size = True
+
+    def kernel(self, k: Builder, config: Config) -> None:
+        (extents, order), lanes = self._merged(k), self.device.lanes
+        x = k["x"].reshape(*extents).permute(*order)
+        y, last = k["y"].reshape(*x.shape), len(order) - 1
+        if order[-1] == last:
+            for place, vectors in row_vectors(k, y.shape[:-1], extents[-1], lanes):
+                copy_vectors(x.part(*place), y.part(*place), vectors, lanes)
+        elif order[-2] == last and extents[order[-1]] <= _FEW_RUNS and self._is_short(y, order):
+            self._shuffle_tail(k, x, y)
+        else:
+            # The source runs along the second last axis of these views, and the copy the last.
+            axes = [*(a for a in range(last) if order[a] != last), order.index(last), last]
+            self._transpose_strips(k, x.permute(*axes), y.permute(*axes))
+
+    def _merged(self, k: Builder) -> tuple[list[Any], list[int]]:
+        """The batch comes first and alone, if it stays first; it may be a run-time size."""
+        shape, order = self.op.permutation()
+        has_batch = len(shape) == 1 or (order and order[0] == 0)
+        batch = k["x"].shape[0] if has_batch else 1
+        moving = [axis for axis in range(bool(has_batch), len(shape)) if shape[axis] != 1]
+        runs: list[list[int]] = []
+        for rank in (moving.index(axis) for axis in order if axis in moving):
+            if runs and runs[-1][-1] == rank - 1:
+                runs[-1].append(rank)
+            else:
+                runs.append([rank])
+        extents = [product([shape[moving[rank]] for rank in run]) for run in sorted(runs)]
+        places = [1 + sorted(runs).index(run) for run in runs]
+        return [batch, *(extents or [1])], [0, *(places or [1])]
+
+    def _is_short(self, y: Tensor, order: Sequence[int]) -> bool:
+        tail = product(y.shape[-2:])
+        return order[-1] == len(order) - 2 and isinstance(tail, int) and tail <= _SHORT_TAIL
+
+    def _shuffle_tail(self, k: Builder, x: Tensor, y: Tensor) -> None:
+        shape: Any = y.shape[-2:]
+        sources = np.arange(product(shape)).reshape(shape[::-1]).T.ravel().tolist()
+        lanes = self.device.lanes
+        for place in tasks(k, y.shape[:-2], len(sources)):
+            source, copy = (tensor.part(*place).reshape(len(sources)) for tensor in (x, y))
+            for start in range(0, len(sources), lanes):
+                wanted = sources[start : start + lanes]
+                copy.store(start, value=_gather(source, wanted, lanes), active=len(wanted))
+
+    def _transpose_strips(self, k: Builder, x: Tensor, y: Tensor) -> None:
+        shape: Any = y.shape[-2:]
+        longer = int(shape[1] > shape[0])
+        grid = [*y.shape[:-2], count(shape[longer], _STRIP)]
+        for *place, strip in tasks(k, grid, _STRIP * shape[1 - longer]):
+            for start, length in k.tiles(shape[longer], _STRIP, (strip * _STRIP, _STRIP)):
+                corner, size = (
+                    ((0, start), (length, shape[0])) if longer else ((start, 0), (shape[1], length))
+                )
+                source, copy = (tensor.part(*place).at(*corner) for tensor in (x, y))
+                copy_transposed(k, source.permute(1, 0), copy, size, self.device.lanes)
+
+
+def _gather(source: Tensor, wanted: Sequence[int], lanes: int) -> Expr:
+    """A vector of the elements at these places, loaded a vector's reach at a time."""
+    vector, (length,), left = constant(0, lanes), source.shape, sorted(wanted)
+    assert isinstance(length, int)
+    while left:
+        start = min(left[0], max(length - lanes, 0))
+        taken = {at for at in left if at < start + lanes}
+        pattern = list(range(lanes))
+        for lane, at in enumerate(wanted):
+            pattern[lane] = lanes + at - start if at in taken else lane
+        vector = shuffle(pattern, vector, source.load(start, lanes=lanes, active=length))
+        left = left[len(taken) :]
+    return vector

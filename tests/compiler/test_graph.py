@@ -1,0 +1,281 @@
+"""Graphs built from Python: the passes, run-time shapes, and calls."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+import tuner
+from tests.support import forbid_compiling
+from tuner.compiler import model as model_module
+from tuner.compiler.optimise import optimise
+from tuner.compiler.passes.infer_shapes import workloads_at
+from tuner.compiler.passes.plan_memory import Lifetime, plan_memory
+
+
+def random(*shape):
+    return np.random.default_rng(sum(shape)).standard_normal(shape, np.float32)
+
+
+def graph_of(function, **shapes):
+    graph = tuner.Graph()
+    outputs = function(graph.apply, *(graph.input(name, shape) for name, shape in shapes.items()))
+    graph.output(*(outputs if isinstance(outputs, tuple) else [outputs]))
+    return graph
+
+
+def assert_as_unoptimised(graph, model, *inputs):
+    """Against each node's reference, run in turn."""
+    arrays = {item.value: array for item, array in zip(graph.inputs, inputs, strict=True)}
+    for node, workload in workloads_at(
+        graph.nodes, {v: a.shape for v, a in arrays.items()}
+    ).items():
+        results = workload.fields.expected(*(arrays.get(v, v.data) for v in node.inputs))
+        arrays.update(zip(node.outputs, results, strict=True))
+    for actual, value in zip(model(*inputs), graph.outputs, strict=True):
+        expected = arrays.get(value, value.data)
+        assert actual.shape == expected.shape
+        np.testing.assert_allclose(actual, expected, atol=1e-4 * np.abs(expected).max(initial=1))
+
+
+def block(apply, x):
+    statistics = random(8), random(8) + 1, random(8) - 1, np.abs(random(8)) + 0.5
+    padded = apply("pad", x, before=[0, 0, 0, 1], after=[0, 0, 2, 1])
+    y = apply("group_conv2d", padded, apply("multiply", random(8, 4, 3, 3), 0.5), groups=2)
+    y = apply("clip", apply("add", apply("batch_norm", y, *statistics), x), min=0, max=6)
+    return apply("max_pool", y, kernel=2, stride=2)
+
+
+def test_block_becomes_one_convolution_between_two_transposes():
+    graph = graph_of(block, x=[2, 8, 6, 7])
+    first, conv, pool, last = optimise(graph).nodes
+    assert [node.op for node in (first, pool, last)] == ["transpose", "max_pool", "transpose"]
+    fused = {"bias": True, "residual": True, "activation": "relu6", "layout": "NHWC"}
+    assert conv.attributes == fused | {"groups": 2, "padding": [0, 1, 2, 1]}
+    assert_as_unoptimised(graph, tuner.compile(graph), random(2, 8, 6, 7))
+
+
+def test_channels_last_model_needs_no_transpose():
+    def network(apply, x):
+        y = apply("group_conv2d", apply("transpose", x, axes=[0, 3, 1, 2]), random(4, 3, 1, 1))
+        return apply("transpose", apply("multiply", y, apply("sigmoid", y)), axes=[0, 2, 3, 1])
+
+    graph = graph_of(network, x=[1, 5, 6, 3])
+    assert [(n.op, n.attributes["activation"]) for n in optimise(graph).nodes] == [
+        ("group_conv2d", "silu")
+    ]
+    assert_as_unoptimised(graph, tuner.compile(graph), random(1, 5, 6, 3))
+
+
+STEPS = [
+    lambda apply, a, b: apply("group_conv2d", a, random(4, 4, 3, 3) / 6, padding=1),
+    lambda apply, a, b: apply("group_conv2d", a, random(4, 1, 1, 1), random(4), groups=4),
+    lambda apply, a, b: apply("batch_norm", a, *[np.abs(random(4)) + 0.5] * 4),
+    lambda apply, a, b: apply("add", a, b),
+    lambda apply, a, b: apply("add", random(4, 1, 1), a),
+    lambda apply, a, b: apply("multiply", a, random(4)),
+    lambda apply, a, b: apply("multiply", a, apply("adaptive_avg_pool", b, output_size=1)),
+    lambda apply, a, b: apply("subtract", a, apply("mean", b, axes=[0, 1])),
+    lambda apply, a, b: apply("relu", a),
+    lambda apply, a, b: apply("softmax", a, axis=1),
+    lambda apply, a, b: apply("shuffle_channels", a, groups=2),
+    lambda apply, a, b: apply("transpose", a, axes=[0, 2, 3, 1]),
+    lambda apply, a, b: apply("transpose", a, axes=[0, 3, 1, 2]),
+    lambda apply, a, b: apply("reshape", a, to=[-1, 4, 4, 4]),
+    lambda apply, a, b: apply("avg_pool", a, kernel=3, padding=1),
+    lambda apply, a, b: apply("split", apply("concatenate", a, b, axis=1), at=[1, 5], axis=1)[1],
+]
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(st.sampled_from(STEPS), st.integers(1, 2), st.integers(1, 9)), max_size=8),
+    st.sampled_from([2, "?"]),
+)
+def test_any_graph_computes_what_its_references_do(steps, batch):
+    def network(apply, x):
+        values = [x]
+        for step, *places in steps:
+            values.append(step(apply, *(values[-place % len(values)] for place in places)))
+        return values[-1], values[len(values) // 2]
+
+    graph = graph_of(network, x=[batch, 4, 4, 4])
+    assert_as_unoptimised(graph, tuner.compile(graph, sizes=[3]), random(2, 4, 4, 4))
+
+
+@given(st.lists(st.tuples(st.integers(1, 999), st.integers(0, 9), st.integers(0, 3)), max_size=20))
+def test_tensors_that_are_alive_together_never_overlap(spans):
+    tensors = {
+        n: Lifetime(size, first, first + more) for n, (size, first, more) in enumerate(spans)
+    }
+    offsets, total = plan_memory(tensors)
+    for step in range(13):
+        memory = np.zeros(total, int)
+        for key, own in tensors.items():
+            memory[offsets[key] : offsets[key] + own.size] += own.first <= step <= own.last
+        assert memory.sum() == sum(t.size for t in tensors.values() if t.first <= step <= t.last)
+        assert memory.max(initial=0) <= 1
+
+
+def test_chain_needs_memory_for_two_tensors():
+    assert plan_memory({step: Lifetime(640, step, step + 1) for step in range(9)})[1] == 1280
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda apply, a, b: apply("concatenate", a, b), {"a": ["?", 2], "b": [1, 2]}),
+        (lambda apply, x: apply("split", x, at=[1, 4, 8], axis=1), {"x": ["?", 12]}),
+        (lambda apply, x: apply("softmax", apply("dense", x, random(5, 9))), {"x": ["?", 9]}),
+        (block, {"x": ["?", 8, 6, 7]}),
+    ],
+)
+def test_one_model_serves_every_batch_without_compiling_again(function, shapes, monkeypatch):
+    graph = graph_of(function, **shapes)
+    model = tuner.compile(graph)
+    forbid_compiling(monkeypatch)
+    for size in (1, 3, 8, 100):
+        inputs = [random(*(size if n == "?" else n for n in shape)) for shape in shapes.values()]
+        assert_as_unoptimised(graph, model, *inputs)
+    assert_as_unoptimised(graph, model, inputs[0][:0], *inputs[1:])
+
+
+def test_call_takes_the_schedule_of_the_nearest_typical_size():
+    graph = graph_of(lambda apply, x: apply("dense", x, random(5, 9)), x=["?", 9])
+    model = tuner.compile(graph, sizes=[1, 64])
+    for size, typical in ((2, 1), (20, 64), (500, 64)):
+        model(random(size, 9))
+        (kernel,) = model._plans[((size, 9),)][1]._kernels
+        assert kernel.schedule.workload.m == typical
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(3, 1), (1, 5)], [(1, 5), (4, 5)], [(4, 5), (4, 1)], [(0, 2), (1, 2)]]
+)
+def test_unknown_sizes_broadcast(shapes):
+    graph = graph_of(lambda apply, a, b: apply("subtract", a, b), a=["?", "?"], b=["?", "?"])
+    assert_as_unoptimised(graph, tuner.compile(graph), *(random(*shape) for shape in shapes))
+
+
+def test_sizes_that_disagree_name_both_inputs():
+    graph = graph_of(
+        lambda apply, a, b: apply("add", apply("relu", a), b, name="sum"),
+        left=["?", 2],
+        right=["?", 2],
+    )
+    with pytest.raises(
+        tuner.ArrayError, match=r"add 'sum'.*3 and 4.*left \(3, 2\) and right \(4, 2\)"
+    ):
+        tuner.compile(graph)(random(3, 2), random(4, 2))
+
+
+def test_heights_and_widths_are_built_on_first_use_and_only_a_few_kept(monkeypatch):
+    monkeypatch.setattr(model_module, "_MOST_SPECIALISATIONS", 2)
+    graph = graph_of(block, x=["?", 8, "?", "?"])
+    model = tuner.compile(graph, sizes=[1])
+    assert {entry.source for entry in model.report} == {"deferred"}
+    for side in (4, 5, 6):
+        assert_as_unoptimised(graph, model, random(1, 8, side, side + 2))
+    assert (len(model._specialised), len(model._plans)) == (2, 2)
+    with pytest.raises(tuner.ModelError, match="x has an unknown height or width"):
+        tuner.tune(graph)
+    assert [w.input for w in tuner.workloads(graph, shapes={"x": [2, 8, 4, 6]})] == [(2, 4, 6, 8)]
+    forbid_compiling(monkeypatch)
+    assert_as_unoptimised(graph, model, random(3, 8, 6, 8))
+
+
+def test_threads_share_one_model():
+    graph = graph_of(block, x=["?", 8, 30, 30])
+    model, batches = tuner.compile(graph), [random(1 + n % 5, 8, 30, 30) + n for n in range(80)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(model, batches))
+    assert all((y == model(x)[0]).all() for x, (y,) in zip(batches, results, strict=True))
+
+
+def test_outputs_share_no_memory_with_inputs_weights_or_each_other():
+    def network(apply, x):
+        y = apply("relu", x)
+        return x, y, apply("reshape", y, to=[-1]), apply("negative", np.ones(2))
+
+    model, x = tuner.compile(graph_of(network, x=[2, 3])), random(3, 2).T
+    for output in model(x):
+        assert (output != 7).all()
+        output[...] = 7
+    assert (model(x=x)[0] == random(3, 2).T).all()
+    assert (model(x)[3] == -1).all()
+
+
+def test_detection_ops_agree_with_pytorch():
+    weight, bias = random(4, 3, 3, 2), random(6)
+    geometry = {
+        "stride": (2, 3),
+        "padding": (1, 0),
+        "output_padding": (1, 2),
+        "groups": 2,
+        "dilation": (1, 2),
+    }
+
+    def network(apply, x, row):
+        return (
+            apply("conv2d_transpose", x, weight, bias, **geometry),
+            apply("repeat", x, repeats=3, axis=0),
+            apply("repeat", row, repeats=[2, 3]),
+            apply("stack", x, apply("broadcast", row, x), axis=-1),
+            apply("sigmoid", apply("clip", apply("log2", apply("abs", x)), min=-2, max=0.5)),
+        )
+
+    model = tuner.compile(graph_of(network, x=["?", 4, "?", "width"], row=["width"]))
+    for shape in ((1, 4, 3, 5), (3, 4, 6, 2)):
+        x, row = torch.tensor(random(*shape)), torch.tensor(random(shape[-1]))
+        expected = [
+            functional.conv_transpose2d(x, torch.tensor(weight), torch.tensor(bias), **geometry),
+            x.repeat_interleave(3, 0),
+            row.repeat(2, 3),
+            torch.stack([x, row.expand_as(x)], -1),
+            x.abs().log2().clamp(-2, 0.5).sigmoid(),
+        ]
+        for ours, theirs in zip(model(x, row), expected, strict=True):
+            torch.testing.assert_close(torch.tensor(ours), theirs)
+
+
+@pytest.mark.parametrize("count", [0, 1, 37])
+def test_detection_head_with_log2_levels(count):
+    def head(apply, x, boxes):
+        near, far = apply("split", boxes, parts=2, axis=1)
+        levels = apply("clip", apply("log2", apply("subtract", far, near)), min=1, max=3)
+        crops = apply("roi_align", x, boxes, output_size=3)
+        return levels, apply(
+            "sigmoid", apply("conv2d_transpose", crops, random(4, 2, 2, 2), stride=2)
+        )
+
+    graph = graph_of(head, x=[1, 4, 9, 9], boxes=["?", 4])
+    boxes = np.sort(np.abs(random(count, 2, 2)) * 6, axis=1).reshape(count, 4)
+    assert_as_unoptimised(graph, tuner.compile(graph), random(1, 4, 9, 9), boxes)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "message"),
+    [
+        (block, [1, "?", 6, 7], r"must know its channels, but .* has shape \(1, \?, 8, 9\)"),
+        (lambda apply, x: apply("dense", x, random(5, 9)), ["?", "?"], "must know its channels"),
+        (
+            lambda apply, x: apply("dense", x, random(5, 9)),
+            [2, 8],
+            r"weight must have shape \(5, 9\)|x must have shape",
+        ),
+        (lambda apply, x: apply("rellu", x), [2], "did you mean 'relu'"),
+        (lambda apply, x: apply("softmax", x, axes=1), ["?"], "did you mean 'axis'"),
+        (lambda apply, x: apply("relu", x, x), [2], "takes 1 inputs"),
+        (lambda apply, x: apply("add", x, "one"), [2], "array of numbers"),
+        (lambda apply, x: apply("add", x, tuner.Graph().input("z", [2])), [2], "another graph"),
+        (lambda apply, x: x, [2, -1], "input 'x'"),
+        (lambda apply, x: (), [2], "no outputs"),
+    ],
+)
+def test_mistake_in_a_graph_is_named(function, shape, message):
+    with pytest.raises(tuner.InputError, match=message):
+        tuner.compile(graph_of(function, x=shape))

@@ -1,0 +1,73 @@
+"""Finds the workloads of a model."""
+
+from collections.abc import Mapping, Sequence
+
+from tuner.compiler.graph import Graph
+from tuner.compiler.nodes import Node
+from tuner.compiler.optimise import ModelLike, optimise
+from tuner.compiler.passes.infer_shapes import workloads_at
+from tuner.compiler.signature import Shapes, Signature
+from tuner.core.errors import ModelError, TargetError
+from tuner.core.target import ResolvedTarget, TargetLike
+from tuner.core.workload import Workload
+from tuner.logs import LogLike, open_log
+from tuner.runtime.devices import resolve
+from tuner.templates.catalog import Catalog
+
+
+def workloads(
+    model: ModelLike,
+    target: TargetLike = "cpu",
+    *,
+    sizes: Sequence[int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    db: LogLike = None,
+) -> list[Workload]:
+    """What there is to tune in a model, each as often as it is used.
+
+    `sizes` are the typical values of an unknown batch. `shapes` gives a typical shape for each
+    input whose height and width are unknown.
+    """
+    with open_log(db) as log:
+        resolved = cpu_target(resolve(target, log))
+    graph = optimise(model)
+    signature = Signature(graph.inputs, sizes, shapes)
+    for name in signature.unspecified():
+        raise ModelError(f"{name} has an unknown height or width; give a typical shape for it")
+    found = [
+        workload
+        for each in typical_workloads(graph, signature, signature.typical()).values()
+        for workload in each
+    ]
+    catalogs = {workload: Catalog.if_any(workload, resolved) for workload in set(found)}
+    return [w for w in found if (catalog := catalogs[w]) and catalog.space.size > 1]
+
+
+def typical_workloads(
+    graph: Graph, signature: Signature, typical: Sequence[Shapes]
+) -> dict[Node, list[Workload]]:
+    """Those with something to compute. A typical size that the graph cannot take is passed over."""
+    found: dict[Node, list[Workload]] = {node: [] for node in graph.nodes}
+    for shapes in typical:
+        try:
+            inputs = dict(zip((item.value for item in graph.inputs), shapes, strict=True))
+            for node, workload in workloads_at(graph.nodes, inputs).items():
+                if needs_kernel(workload):
+                    found[node].append(workload)
+        except ModelError:
+            if signature.is_static:
+                raise
+    return found
+
+
+def needs_kernel(workload: Workload) -> bool:
+    op = workload.fields
+    return not (
+        op.is_view or workload.is_empty or any(0 in shape for shape in op.inputs().values())
+    )
+
+
+def cpu_target(target: ResolvedTarget) -> ResolvedTarget:
+    if target.device.gpu:
+        raise TargetError("a graph runs on a CPU; a GPU takes single workloads")
+    return target

@@ -1,0 +1,284 @@
+"""The ONNX operators that tuner takes, each as the ops that compute it."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from tuner.compiler.from_onnx.constants import UnsupportedError
+from tuner.compiler.from_onnx.site import Site
+from tuner.compiler.nodes import Value
+from tuner.core.fields import axis_of
+
+_PLAIN = {
+    **{
+        name: name.lower()
+        for name in ("Abs", "Erf", "Exp", "Log", "Relu", "Sigmoid", "Sqrt", "Tanh")
+    },
+    "Neg": "negative",
+    "Add": "add",
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Div": "divide",
+}
+_AUTO_PADDING = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower", "VALID": 0}
+
+
+def _plain(op: str, s: Site) -> Any:
+    if s.get("broadcast") and s.get("axis") is not None:
+        raise UnsupportedError("broadcasting along an axis, from before opset 7")
+    return s.apply(op, *s.values())
+
+
+def _variadic(op: str, s: Site) -> Any:
+    return reduce(partial(s.apply, op), s.values())
+
+
+def _clip(s: Site) -> Any:
+    if any(isinstance(bound, Value) for bound in s.inputs[1:]):
+        x = s.apply("maximum", s[0], s[1]) if s.has(1) else s[0]
+        return s.apply("minimum", x, s[2]) if s.has(2) else x
+    low, high = (
+        np.ravel(s.get(*bound))[0] for bound in (("min", -math.inf, 1), ("max", math.inf, 2))
+    )
+    return s.apply(
+        "clip", s[0], min=None if low == -math.inf else low, max=None if high == math.inf else high
+    )
+
+
+def _gelu(s: Site) -> Any:
+    if s.get("approximate", "none") != "none":
+        raise UnsupportedError("the tanh approximation")
+    return s.apply("gelu", s[0])
+
+
+def _dropout(s: Site) -> Any:
+    if s.get("training_mode", False, 2):
+        raise UnsupportedError("training")
+    return s[0]
+
+
+def _batch_norm(s: Site) -> Any:
+    if s.get("training_mode"):
+        raise UnsupportedError("training")
+    return s.apply("batch_norm", *s.values(), epsilon=s.get("epsilon"))
+
+
+def _padding(s: Site) -> Any:
+    return _AUTO_PADDING.get(s.get("auto_pad"), s.get("pads", 0))
+
+
+def _conv(s: Site) -> Any:
+    (x, weight, *bias), padding = s.values(), _padding(s)
+    stride, dilation = s.get("strides"), s.get("dilations")
+    if len(x.shape) > 4:
+        raise UnsupportedError("three dimensions")
+    if is_line := len(x.shape) == 3:
+        x, weight = (s.reshape(value, [[0], [1], 1, [2]]) for value in (x, weight))
+        stride, dilation = (pair and [1, *pair] for pair in (stride, dilation))
+        padding = [0, padding[0], 0, padding[1]] if isinstance(padding, list) else padding
+    geometry = {
+        "stride": stride,
+        "dilation": dilation,
+        "padding": padding,
+        "groups": s.get("group"),
+    }
+    y = s.apply("group_conv2d", x, weight, *bias, **geometry)
+    return s.reshape(y, [[0], [1], [3]]) if is_line else y
+
+
+def _conv_transpose(s: Site) -> Any:
+    if len(s[0].shape) != 4 or s.get("output_shape") or isinstance(_padding(s), str):
+        raise UnsupportedError("other than two dimensions with explicit pads")
+    geometry = {
+        "stride": s.get("strides"),
+        "dilation": s.get("dilations"),
+        "groups": s.get("group"),
+    }
+    padding = {"padding": _padding(s), "output_padding": s.get("output_padding")}
+    return s.apply("conv2d_transpose", *s.values(), **geometry, **padding)
+
+
+def _pool(op: str, s: Site) -> Any:
+    geometry = {"kernel": s.get("kernel_shape"), "stride": s.get("strides"), "padding": _padding(s)}
+    geometry |= {"dilation": s.get("dilations"), "count_padding": s.get("count_include_pad")}
+    is_automatic = s.get("auto_pad") in _AUTO_PADDING
+    return s.apply(op, s[0], **geometry, ceil=bool(s.get("ceil_mode")) and not is_automatic)
+
+
+def _transposed(s: Site, matrix: Value) -> Any:
+    if matrix.data is None:
+        return s.apply("transpose", matrix)
+    return Value(matrix.name, matrix.shape[::-1], np.ascontiguousarray(matrix.data.T))
+
+
+def _gemm(s: Site) -> Any:
+    x = _transposed(s, s[0]) if s.get("transA") else s[0]
+    y = s.apply("dense", x, s[1] if s.get("transB") else _transposed(s, s[1]))
+    alpha, beta = s.get("alpha", 1), s.get("beta", 1)
+    y = y if alpha == 1 else s.apply("multiply", y, alpha)
+    if not s.has(2) or beta == 0:
+        return y
+    return s.apply("add", y, s[2] if beta == 1 else s.apply("multiply", s[2], beta))
+
+
+def _matmul(s: Site) -> Any:
+    x, weight = s.values()
+    rank = len(x.shape)
+    if len(weight.shape) != 2 or rank < 2 or "?" in weight.shape:
+        return s.apply("matmul", x, weight)
+    if rank == 2:
+        return s.apply("dense", x, _transposed(s, weight))
+    y = s.apply("dense", s.reshape(x, [range(rank - 1), [rank - 1]]), _transposed(s, weight))
+    to = [n if isinstance(n, int) else [(1, axis)] for axis, n in enumerate(x.shape[:-1])]
+    return s.apply("reshape", y, *[x] * ("?" in x.shape), to=[*to, weight.shape[1]])
+
+
+def _softmax(s: Site) -> Any:
+    x = s[0]
+    rank, axis = len(x.shape), axis_of(x.shape, s.get("axis", -1 if s.opset >= 13 else 1))
+    if s.opset >= 13 or set(x.shape[axis + 1 :]) <= {1}:
+        return s.apply("softmax", x, axis=axis)
+    rows = s.apply("softmax", s.reshape(x, [range(axis), range(axis, rank)]))
+    return s.apply("reshape", rows, x, to=[[(1, a)] for a in range(rank)])
+
+
+def _mean(s: Site) -> Any:
+    x, keep = s[0], bool(s.get("keepdims", 1))
+    rank, given = len(x.shape), s.get("axes", None, 1)
+    if not given and s.get("noop_with_empty_axes"):
+        return x
+    axes = sorted(axis_of(x.shape, axis) for axis in given or range(rank))
+    if not 4 <= rank <= 5 or axes != list(range(2, rank)) or x.shape[1] == "?":
+        return s.apply("mean", x, axes=axes, keep=keep)
+    y = s.apply("adaptive_avg_pool", x, output_size=1)
+    return y if keep else s.reshape(y, [[0], [1]])
+
+
+def _split(s: Site) -> Any:
+    if lengths := s.get("split", None, 1):
+        return s.apply("split", s[0], at=[*accumulate(lengths[:-1])], axis=s.get("axis"))
+    return s.apply("split", s[0], parts=s.outputs, axis=s.get("axis"))
+
+
+def _reshape(s: Site) -> Any:
+    lenders, to = s.target_shape(1) if s.has(1) else ([s[0]], s.get("shape"))
+    to = [[(0, axis)] if n == 0 and not s.get("allowzero") else n for axis, n in enumerate(to)]
+    return s.apply("reshape", *lenders, to=to)
+
+
+def _expand(s: Site) -> Any:
+    lenders, to = s.target_shape(1)
+    return s.apply("broadcast", *lenders, to=to)
+
+
+def _flatten(s: Site) -> Any:
+    axes = range(len(s[0].shape))
+    return s.reshape(s[0], [axes[: s.get("axis", 1)], axes[s.get("axis", 1) :]])
+
+
+def _squeeze(s: Site) -> Any:
+    shape, given = s[0].shape, s.get("axes", None, 1)
+    if given is None and "?" in shape:
+        raise UnsupportedError("no axes, on an unknown shape")
+    axes = [a for a, n in enumerate(shape) if n == 1] if given is None else np.ravel(given).tolist()
+    dropped = {axis_of(shape, axis) for axis in axes}
+    return s.reshape(s[0], [[axis] for axis in range(len(shape)) if axis not in dropped])
+
+
+def _unsqueeze(s: Site) -> Any:
+    given, kept = np.ravel(s.get("axes", None, 1)).tolist(), iter(range(len(s[0].shape)))
+    new = range(len(s[0].shape) + len(given))
+    added = {axis_of(new, axis) for axis in given}
+    return s.reshape(s[0], [1 if axis in added else [next(kept)] for axis in new])
+
+
+def _pad(s: Site) -> Any:
+    shape, pads = s[0].shape, s.get("pads", None, 1)
+    if min(pads, default=0) < 0:
+        raise UnsupportedError("negative pads")
+    axes = [axis_of(shape, axis) for axis in s.get("axes", range(len(shape)), 3)]
+    before, after = (
+        [side[axes.index(axis)] if axis in axes else 0 for axis in range(len(shape))]
+        for side in (pads, pads[len(axes) :])
+    )
+    value = float(np.ravel(s.get("value", 0, 2))[0])
+    return s.apply("pad", s[0], before=before, after=after, mode=s.get("mode"), value=value)
+
+
+def _slice(s: Site) -> Any:
+    shape, starts, stops = s[0].shape, s.get("starts", None, 1), s.get("ends", None, 2)
+    axes, steps = s.get("axes", range(len(starts)), 3), s.get("steps", [1] * len(starts), 4)
+    cuts = {axis_of(shape, a): cut for a, *cut in zip(axes, starts, stops, steps, strict=True)}
+    return s.apply("slice", s[0], slices=[cuts.get(a, [None] * 3) for a in range(len(shape))])
+
+
+def _roi_align(s: Site) -> Any:
+    if s.get("mode", "avg") != "avg":
+        raise UnsupportedError("the mode max")
+    centres = s.get("coordinate_transformation_mode", "half_pixel" if s.opset >= 16 else "")
+    return s.apply(
+        "roi_align",
+        s[0],
+        s[1],
+        s.inputs[2],
+        output_size=[s.get("output_height", 1), s.get("output_width", 1)],
+        scale=s.get("spatial_scale"),
+        samples=s.get("sampling_ratio", 0) if s.get("sampling_ratio", 0) > 0 else 0,
+        aligned=centres == "half_pixel",
+    )
+
+
+def _cast(s: Site) -> Any:
+    if s.get("to") != 1 or not isinstance(s.inputs[0], Value):
+        raise UnsupportedError("to other than float32")
+    return s.reshape(s.inputs[0], [[axis] for axis in range(len(s.inputs[0].shape))])
+
+
+OPERATORS: dict[str, Callable[[Site], Any]] = {
+    **{operator: partial(_plain, op) for operator, op in _PLAIN.items()},
+    "AveragePool": partial(_pool, "avg_pool"),
+    "BatchNormalization": _batch_norm,
+    "Cast": _cast,
+    "Clip": _clip,
+    "Concat": lambda s: s.apply("concatenate", *s.values(), axis=s.get("axis", 1)),
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "Dropout": _dropout,
+    "Expand": _expand,
+    "Flatten": _flatten,
+    "Gelu": _gelu,
+    "Gemm": _gemm,
+    "GlobalAveragePool": lambda s: s.apply("adaptive_avg_pool", s[0], output_size=1),
+    "GlobalMaxPool": lambda s: s.apply("adaptive_max_pool", s[0], output_size=1),
+    "HardSigmoid": lambda s: s.apply(
+        "hard_sigmoid", s[0], alpha=s.get("alpha", 0.2), beta=s.get("beta")
+    ),
+    "HardSwish": lambda s: s.apply("multiply", s[0], s.apply("hard_sigmoid", s[0])),
+    "Identity": lambda s: s[0],
+    "LRN": lambda s: s.apply(
+        "local_response_norm",
+        s[0],
+        **{name: s.get(name) for name in ("size", "alpha", "beta", "bias")},
+    ),
+    "LeakyRelu": lambda s: s.apply("leaky_relu", s[0], alpha=s.get("alpha")),
+    "MatMul": _matmul,
+    "Max": partial(_variadic, "maximum"),
+    "MaxPool": partial(_pool, "max_pool"),
+    "Min": partial(_variadic, "minimum"),
+    "Pad": _pad,
+    "ReduceMean": _mean,
+    "Reshape": _reshape,
+    "RoiAlign": _roi_align,
+    "Slice": _slice,
+    "Softmax": _softmax,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Sum": partial(_variadic, "add"),
+    "Tile": lambda s: s.apply("repeat", s[0], repeats=s.get("repeats", None, 1)),
+    "Transpose": lambda s: s.apply("transpose", s[0], axes=s.get("perm")),
+    "Unsqueeze": _unsqueeze,
+}

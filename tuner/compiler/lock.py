@@ -1,0 +1,114 @@
+"""Lock files: a build's schedules, so that it can be repeated with no log."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from tuner.client.wire import DeviceModel, Knobs, Threads
+from tuner.core.device import Device
+from tuner.core.errors import ConfigError, InputError, NoScheduleError
+from tuner.core.schedule import Schedule, key_for, schedule_key
+from tuner.core.target import ResolvedTarget
+from tuner.templates.catalog import Catalog
+
+_FORMAT, _VERSION = "tuner-lock", 1
+
+
+class _Header(BaseModel):
+    format: Literal["tuner-lock"]
+    version: int
+
+
+class _Entry(BaseModel):
+    workload: dict[str, Any]
+    config: Knobs
+    template_version: int
+    source: Literal["exact", "transferred", "default", "forced"]
+    latency: float | None = None
+    trial: str | None = None
+
+
+class _File(_Header):
+    device: DeviceModel
+    threads: Threads
+    schedules: list[_Entry]
+
+
+class Lock:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = os.fspath(path)
+        try:
+            content = json.loads(Path(path).read_bytes())
+            if (version := _Header.model_validate(content).version) > _VERSION:
+                raise InputError(f"{path} is from a newer tuner (version {version}); upgrade tuner")
+            file = _File.model_validate(content)
+        except OSError as error:
+            raise InputError(f"cannot read the lock file {path}: {error.strerror}") from None
+        except ValidationError as failure:
+            first = failure.errors()[0]
+            place = ".".join(map(str, first["loc"])) or "it"
+            raise InputError(f"{path} is not a lock file: {place}: {first['msg']}") from None
+        except InputError:
+            raise
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not a lock file: {error}") from None
+        self.device: Device = file.device.to_device()
+        self.threads = file.threads
+        self._entries = {
+            schedule_key(entry.workload, self.device.name, file.threads): entry
+            for entry in file.schedules
+        }
+
+    def schedule(self, catalog: Catalog) -> Schedule:
+        """One that it lacks gets the default, which needs no log either."""
+        target = catalog.target
+        if (target.device.name, target.threads) != (self.device.name, self.threads):
+            pinned = f"{self.device.name} with threads={self.threads}"
+            raise NoScheduleError(f"{self._path} is for {pinned}, and not for {target}")
+        fields: dict[str, Any] = {"workload": catalog.workload, "target": target}
+        if not (entry := self._entries.get(key_for(catalog.workload, target))):
+            reason = f"{self._path} does not have it"
+            return Schedule(**fields, config=catalog.default, source="default", reason=reason)
+        try:
+            config = catalog.carry_over({"template": None, **entry.config})
+        except ConfigError as error:
+            problem = f"{self._path} has a config for {catalog.workload} that does not apply"
+            raise NoScheduleError(f"{problem}: {error}") from None
+        fields |= {"config": config, "trial": entry.trial}
+        if config != entry.config or catalog.version(config) != entry.template_version:
+            reason = f"pinned by {self._path}, for version {entry.template_version} of its template"
+            return Schedule(**fields, source="transferred", reason=reason)
+        reason = f"pinned by {self._path}" + ", untuned" * (entry.source != "exact")
+        return Schedule(**fields, source=entry.source, reason=reason, latency=entry.latency)
+
+
+def write_lock(
+    path: str | os.PathLike[str], target: ResolvedTarget, schedules: Iterable[Schedule]
+) -> None:
+    """In a fixed order, so that it changes only where a schedule does."""
+    entries: Sequence[dict[str, Any]] = [
+        {
+            "workload": schedule.workload.identity(),
+            "config": schedule.config,
+            "template_version": Catalog(schedule.workload, target).version(schedule.config),
+            "source": schedule.source,
+            "latency": schedule.latency,
+            "trial": schedule.trial,
+        }
+        for _, schedule in sorted({s.workload.key: s for s in schedules}.items())
+    ]
+    header = {"format": _FORMAT, "version": _VERSION, "device": target.device.to_dict()}
+    text = json.dumps(header | {"threads": target.threads, "schedules": entries}, indent=1)
+    draft = Path(f"{os.fspath(path)}.{os.getpid()}.part")
+    try:
+        draft.write_text(f"{text}\n")
+        draft.replace(path)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        raise InputError(f"cannot write the lock file {path}: {error.strerror}") from None

@@ -1,0 +1,149 @@
+"""`tuner.compile`: a whole model, built from the log."""
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tuner.compiler.extract import cpu_target, needs_kernel, typical_workloads
+from tuner.compiler.graph import Graph
+from tuner.compiler.kernels import Kernels, NodeKernel
+from tuner.compiler.nodes import Node
+from tuner.compiler.optimise import ModelLike, optimise
+from tuner.compiler.passes.infer_shapes import workloads_at
+from tuner.compiler.plan import Plan
+from tuner.compiler.report import Entry, entries
+from tuner.compiler.scheduler import Scheduler
+from tuner.compiler.signature import Shapes, Signature
+from tuner.core.errors import ArrayError, ModelError
+from tuner.core.op import Array
+from tuner.core.target import TargetLike
+from tuner.logs import LogLike
+from tuner.runtime.cpu.memory import aligned_empty
+
+_MOST_SPECIALISATIONS = 8
+_MOST_PLANS = 64
+
+
+def compile(
+    model: ModelLike,
+    target: TargetLike = "cpu",
+    *,
+    db: LogLike = None,
+    strict: bool = False,
+    lock: str | os.PathLike[str] | None = None,
+    record_misses: bool = False,
+    sizes: Sequence[int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> "Model":
+    """Compile a `Graph` or an ONNX model for a CPU. It never measures.
+
+    Schedules come from the log, or from the file `lock` alone. `strict` and `record_misses` are as
+    for `best`, and `sizes` and `shapes` as for `workloads`.
+    """
+    scheduler = Scheduler(target, db, lock, strict, record_misses)
+    cpu_target(scheduler.target)
+    graph = optimise(model)
+    return Model(graph, Signature(graph.inputs, sizes, shapes), scheduler)
+
+
+class Model:
+    """`model(*inputs)` returns a list of arrays. Threads may call one model at the same time."""
+
+    def __init__(self, graph: Graph, signature: Signature, scheduler: Scheduler) -> None:
+        self.target = scheduler.target
+        self._graph, self._signature, self._kernels = graph, signature, Kernels(scheduler)
+        self._building = threading.Lock()
+        self._specialised: dict[tuple[Shapes, ...], dict[Node, list[NodeKernel]]] = {}
+        self._plans: dict[Shapes, tuple[tuple[Shapes, ...], Plan]] = {}
+        self._idle_arenas: list[Array] = []
+        self._report = self._describe(typical := signature.typical())
+        if signature.is_static:
+            self._plan(*typical)
+            # No other plan will be needed, so the weights can go: that one has them packed.
+            self._graph, self._kernels, self._specialised = Graph(), Kernels(scheduler), {}
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The names of the inputs, in order."""
+        return self._signature.names
+
+    @property
+    def report(self) -> list[Entry]:
+        """What runs each node, and where its schedule came from."""
+        return list(self._report)
+
+    def write_lock(self, path: str | os.PathLike[str]) -> None:
+        """Pin the schedules in `report`."""
+        from tuner.compiler.lock import write_lock
+
+        write_lock(path, self.target, (entry.schedule for entry in self._report if entry.schedule))
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> list[Array]:
+        arrays = self._signature.read(inputs, named)
+        shapes = tuple(array.shape for array in arrays)
+        _, plan = self._plans.get(shapes) or self._plan(shapes)
+        try:
+            arena = self._idle_arenas.pop()
+        except IndexError:
+            arena = aligned_empty([0])
+        if arena.nbytes < plan.arena_bytes:
+            arena = aligned_empty([plan.arena_bytes // arena.itemsize])
+        try:
+            return plan.run(arrays, arena)
+        finally:
+            self._idle_arenas.append(arena)
+
+    def __repr__(self) -> str:
+        return f"<Model({', '.join(self.inputs)}) for {self.target}>"
+
+    def _plan(self, shapes: Shapes) -> tuple[tuple[Shapes, ...], Plan]:
+        """With the specialisation that it belongs to."""
+        inputs = self._signature.bind(shapes)
+        try:
+            workloads = workloads_at(self._graph.nodes, inputs)
+        except ModelError as error:
+            raise ArrayError(str(error)) from None
+        with self._building:
+            if shapes in self._plans:
+                return self._plans[shapes]
+            built = self._specialise(typical := self._signature.typical(shapes))
+            chosen, lacking = {}, {}
+            for node, workload in workloads.items():
+                if needs_kernel(workload):
+                    fits = [
+                        (d, n) for n, k in enumerate(built[node]) if (d := k.distance(workload))
+                    ]
+                    if fits:
+                        chosen[node] = built[node][min(fits)[1]]
+                    else:
+                        lacking[node] = [workload]
+            chosen |= {node: own[0] for node, own in self._kernels.build(lacking).items() if own}
+            planned = self._plans[shapes] = typical, Plan(self._graph, inputs, workloads, chosen)
+            _trim(self._plans, _MOST_PLANS)
+            return planned
+
+    def _specialise(self, typical: tuple[Shapes, ...]) -> dict[Node, list[NodeKernel]]:
+        if typical not in self._specialised:
+            wanted = typical_workloads(self._graph, self._signature, typical)
+            self._specialised[typical] = self._kernels.build(wanted)
+            _trim(self._specialised, _MOST_SPECIALISATIONS)
+            plans = self._plans.items()
+            self._plans = {shapes: plan for shapes, plan in plans if plan[0] in self._specialised}
+        return self._specialised[typical]
+
+    def _describe(self, typical: tuple[Shapes, ...]) -> list[Entry]:
+        wanted = typical_workloads(self._graph, self._signature, typical)
+        is_deferred = not any(wanted.values()) and not self._signature.is_static
+        report = []
+        for node, kernels in self._specialise(typical).items():
+            otherwise = "generated" if kernels else "reference" if wanted[node] else "view"
+            tunable = (kernel.schedule for kernel in kernels if kernel.is_tunable)
+            report += entries(node, tunable, "deferred" if is_deferred else otherwise)
+        return report
+
+
+def _trim(cache: dict[Any, Any], most: int) -> None:
+    """The oldest go first."""
+    while len(cache) > most:
+        del cache[next(iter(cache))]

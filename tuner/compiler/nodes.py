@@ -1,0 +1,44 @@
+"""The parts of a graph."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tuner.core.fields import Shape
+from tuner.core.op import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor in a graph. A size in its shape may be `"?"`, and a constant has `data`."""
+
+    name: str
+    shape: Shape
+    data: Array | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """`dimensions` keeps the names of unknown sizes, and `sizes` their typical values."""
+
+    value: Value
+    dimensions: tuple[int | str, ...]
+    sizes: tuple[int, ...] = ()
+    is_integer: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """`attributes` are the workload's fields that the inputs' shapes do not give."""
+
+    op: str
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    attributes: dict[str, Any]
+    name: str
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.name!r}"

@@ -1,0 +1,60 @@
+"""What the passes share."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tuner.compiler.graph import Graph
+from tuner.compiler.nodes import Node, Value
+from tuner.core.registry import find_op
+
+WEIGHTED = ("dense", "group_conv2d")
+
+
+def constant(name: str, data: Any) -> Value:
+    array = np.asarray(data, np.float32, order="C")
+    return Value(name, array.shape, array)
+
+
+def attribute(node: Node, name: str) -> Any:
+    """As given, or the op's default."""
+    return node.attributes.get(name, find_op(node.op).model_fields[name].default)
+
+
+def channel_axis(node: Node) -> int:
+    """Of a weighted op's output."""
+    return (find_op(node.op).channel_axis(**node.attributes) or 0) % len(node.output.shape)
+
+
+def is_linear(node: Node) -> bool:
+    """Whether it is a weighted op with no residual and no activation, so far."""
+    if node.op not in WEIGHTED or str(attribute(node, "activation")).lower() != "none":
+        return False
+    return all(len(value.shape) == 1 for value in node.inputs[2:])
+
+
+def fuse(graph: Graph, merge: Callable[[Node, Node], Node | None]) -> None:
+    """Offer `merge` each node, and a later one that is the only user of its one output.
+
+    What it returns stands for both, in the later one's place and with its outputs.
+    """
+    uses, makers = graph.uses(), dict[Value, Node]()
+    kept: dict[Node, None] = {}
+    graph.nodes.reverse()
+    while graph.nodes:  # taken one by one, so that weights which are replaced are freed at once
+        node = graph.nodes.pop()
+        for value in node.inputs:
+            if value in makers and uses[value] == 1 and (merged := merge(makers[value], node)):
+                del kept[makers.pop(value)]
+                node = replace(merged, outputs=node.outputs)
+                break
+        kept[node] = None
+        if len(node.outputs) == 1:
+            makers[node.output] = node
+    graph.nodes = list(kept)
+
+
+def other_operand(node: Node, value: Value) -> Value:
+    return node.inputs[node.inputs[0] is value]

@@ -1,0 +1,68 @@
+"""Where one build's schedules come from: a log, or a lock file."""
+
+import os
+from collections.abc import Iterable
+
+from tuner.compiler.lookup import insist, look_up
+from tuner.core.errors import InputError
+from tuner.core.schedule import Schedule
+from tuner.core.target import Target, TargetLike
+from tuner.core.workload import Workload
+from tuner.db.database import default_address
+from tuner.logs import LogLike, open_log
+from tuner.runtime.devices import resolve
+from tuner.templates.catalog import Catalog
+
+Choice = tuple[Catalog, Schedule]
+
+
+class Scheduler:
+    def __init__(
+        self,
+        target: TargetLike,
+        db: LogLike = None,
+        lock: str | os.PathLike[str] | None = None,
+        strict: bool = False,
+        record_misses: bool = False,
+    ) -> None:
+        self._db, self._lock = default_address() if db is None else db, None
+        self._strict, self._record_misses = strict, record_misses
+        if lock is None:
+            with open_log(self._db) as log:
+                self.target = resolve(target, log)
+            return
+        if db is not None or record_misses:
+            raise InputError("a build from a lock file takes no log, and so records no misses")
+        from tuner.compiler.lock import Lock  # its models are slow to define
+
+        self._lock = Lock(lock)
+        given = target if isinstance(target, Target) else Target(target)
+        if given.device == self._lock.device.name:
+            given = Target(self._lock.device, given.threads or self._lock.threads)
+        self.target = resolve(given)
+
+    def choose(self, workloads: Iterable[Workload]) -> dict[Workload, Choice]:
+        """In one look-up. Workloads that no template can compute are left out."""
+        catalogs = [
+            *filter(None, (Catalog.if_any(w, self.target) for w in dict.fromkeys(workloads)))
+        ]
+        schedules = {
+            catalog: Schedule(
+                workload=catalog.workload,
+                target=self.target,
+                config=catalog.default,
+                source="exact",
+                reason="there is only one kernel",
+            )
+            for catalog in catalogs
+            if catalog.space.size == 1
+        }
+        tunable = [catalog for catalog in catalogs if catalog not in schedules]
+        if self._lock:
+            schedules |= {catalog: self._lock.schedule(catalog) for catalog in tunable}
+            insist(schedules.values() if self._strict else ())
+        elif tunable:
+            with open_log(self._db) as log:
+                found = look_up(tunable, log, self._strict, self._record_misses)
+            schedules.update(zip(tunable, found, strict=True))
+        return {catalog.workload: (catalog, schedules[catalog]) for catalog in catalogs}

@@ -1,0 +1,108 @@
+"""Ops that compute each element from the same element of their inputs, which broadcast."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from pydantic import Field, FiniteFloat
+
+from tuner.core.fields import Dims
+from tuner.core.op import Array
+from tuner.core.registry import register_op
+from tuner.ops.shaped import ManyInputOp, OneInputOp, ShapedOp, broadcast_shapes
+from tuner.ops.weighted import ACTIVATIONS, Activation
+
+
+class Elementwise(ShapedOp):
+    function: ClassVar[Callable[..., Array]]
+
+    def reference(self, *inputs: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return np.asarray(self._compute(*inputs))
+
+    def flops(self) -> int:
+        return math.prod(self.shape())
+
+    def _compute(self, *inputs: Array) -> Array:
+        return type(self).function(*inputs)
+
+
+class Unary(Elementwise, OneInputOp):
+    pass
+
+
+class Binary(Elementwise, ManyInputOp):
+    """`activation(function(x0, x1))`."""
+
+    shapes: Annotated[tuple[Dims, ...], Field(min_length=2, max_length=2)]
+    activation: Activation = "none"
+
+    def shape(self) -> Sequence[int]:
+        return broadcast_shapes(*self.shapes)
+
+    def _compute(self, *inputs: Array) -> Array:
+        return ACTIVATIONS[self.activation](super()._compute(*inputs))
+
+
+@register_op
+class Clip(Unary):
+    """Where the bounds cross, `max` wins."""
+
+    name: ClassVar[str] = "clip"
+
+    min: FiniteFloat | None = None
+    max: FiniteFloat | None = None
+
+    def _compute(self, *inputs: Array) -> Array:
+        low, high = (-np.inf if self.min is None else self.min), self.max
+        return np.asarray(np.minimum(np.maximum(inputs[0], low), np.inf if high is None else high))
+
+
+@register_op
+class LeakyRelu(Unary):
+    name: ClassVar[str] = "leaky_relu"
+
+    alpha: FiniteFloat = 0.01
+
+    def _compute(self, *inputs: Array) -> Array:
+        (x,) = inputs
+        return np.where(x < 0, self.alpha * x, x)
+
+
+@register_op
+class HardSigmoid(Unary):
+    name: ClassVar[str] = "hard_sigmoid"
+
+    alpha: FiniteFloat = 1 / 6
+    beta: FiniteFloat = 0.5
+
+    def _compute(self, *inputs: Array) -> Array:
+        return np.asarray(np.clip(self.alpha * inputs[0] + self.beta, 0, 1))
+
+
+UNARY: dict[str, Callable[..., Any]] = {
+    **{name: function for name, function in ACTIVATIONS.items() if name != "none"},
+    "abs": np.abs,
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "exp": np.exp,
+    "log": np.log,
+    "log2": np.log2,
+    "negative": np.negative,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "sqrt": np.sqrt,
+    "tanh": np.tanh,
+}
+BINARY: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": np.divide,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+}
+
+for _base, _functions in ((Unary, UNARY), (Binary, BINARY)):
+    for _name, _function in _functions.items():
+        _members = {"__module__": __name__, "name": _name, "function": staticmethod(_function)}
+        register_op(type(_name.title(), (_base,), _members))

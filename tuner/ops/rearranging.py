@@ -1,0 +1,117 @@
+"""Ops that put the same elements in another order or shape."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator
+
+from tuner.core.fields import Dims, Extent, axis_of, is_list
+from tuner.core.op import Array
+from tuner.core.registry import register_op
+from tuner.ops.shaped import ManyInputOp, OneInputOp
+
+Borrowed = tuple[tuple[int, int], ...]
+"""The product of some inputs' extents, each given as (input, axis)."""
+
+_Entry = Annotated[int | Borrowed, BeforeValidator(lambda v: v if is_list(v) else int(v))]
+
+
+class ToShapeOp(ManyInputOp):
+    """The first input takes the shape `to`. The others only lend it their extents."""
+
+    to: tuple[_Entry, ...]
+
+    def _wanted(self) -> list[int]:
+        try:
+            return [
+                entry if isinstance(entry, int) else math.prod(self.shapes[i][a] for i, a in entry)
+                for entry in self.to
+            ]
+        except IndexError:
+            raise ValueError("`to` names an input or an axis that is not there") from None
+
+
+@register_op
+class Reshape(ToShapeOp):
+    """One extent may be -1, for whatever is left."""
+
+    name: ClassVar[str] = "reshape"
+
+    def shape(self) -> Sequence[int]:
+        source, wanted = self.shapes[0], self._wanted()
+        if wanted.count(-1) == 1:
+            # Where both sides have an empty batch, it cancels out.
+            have = math.prod(filter(None, source) if 0 in wanted else source)
+            wanted[wanted.index(-1)] = have // -math.prod(filter(None, wanted))
+        if min(wanted, default=0) < 0 or math.prod(wanted) != math.prod(source):
+            raise ValueError(f"{math.prod(source)} elements do not fill {tuple(self._wanted())}")
+        return wanted
+
+    @property
+    def is_view(self) -> bool:
+        return True
+
+    def reference(self, x: Array, *lenders: Array) -> Array:
+        return x.reshape(self.shape())
+
+
+class Permutation(OneInputOp):
+    @abstractmethod
+    def permutation(self) -> tuple[Sequence[int], Sequence[int]]:
+        """A shape for the input, and the order in which the output has its axes."""
+
+    @property
+    def is_view(self) -> bool:
+        extents, order = self.permutation()
+        moved = [axis for axis in order if extents[axis] != 1]
+        return moved == sorted(moved)
+
+    def reference(self, x: Array) -> Array:
+        extents, order = self.permutation()
+        return x.reshape(extents).transpose(order).reshape(self.shape())
+
+
+@register_op
+class Transpose(Permutation):
+    """By default it reverses the axes."""
+
+    name: ClassVar[str] = "transpose"
+
+    axes: Dims | None = None
+
+    def permutation(self) -> tuple[Sequence[int], Sequence[int]]:
+        rank = len(self.input)
+        if self.axes is not None and sorted(self.axes) != list(range(rank)):
+            raise ValueError(f"the axes {list(self.axes)} are no order of {rank} dimensions")
+        return self.input, range(rank)[::-1] if self.axes is None else self.axes
+
+    def shape(self) -> Sequence[int]:
+        return [self.input[axis] for axis in self.permutation()[1]]
+
+
+@register_op
+class ShuffleChannels(Permutation):
+    """Deals the channels of `groups` out in turn, as ShuffleNet does."""
+
+    name: ClassVar[str] = "shuffle_channels"
+
+    groups: Extent
+    axis: int = 1
+
+    def permutation(self) -> tuple[Sequence[int], Sequence[int]]:
+        axis = axis_of(self.input, self.axis)
+        width, left = divmod(self.input[axis], self.groups)
+        if left:
+            raise ValueError(f"{self.groups} groups do not divide {self.input[axis]} channels")
+        extents = (*self.input[:axis], self.groups, width, *self.input[axis + 1 :])
+        return extents, (*range(axis), axis + 1, axis, *range(axis + 2, len(extents)))
+
+    def shape(self) -> Sequence[int]:
+        self.permutation()
+        return self.input
+
+    @classmethod
+    def channel_axis(cls, **attributes: Any) -> int:
+        return int(attributes.get("axis", 1))

@@ -1,0 +1,96 @@
+"""Ops that repeat, pad or cut a tensor."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+
+from tuner.core.fields import Dims, axis_of, one_of
+from tuner.core.op import Array
+from tuner.core.registry import register_op
+from tuner.ops.rearranging import ToShapeOp
+from tuner.ops.shaped import OneInputOp, broadcast_shapes
+
+
+@register_op
+class Broadcast(ToShapeOp):
+    """In a graph, `to` is by default the second input's shape."""
+
+    name: ClassVar[str] = "broadcast"
+
+    def shape(self) -> Sequence[int]:
+        if min(wanted := self._wanted(), default=0) < 0:
+            raise ValueError(f"{tuple(wanted)} is not a shape")
+        return broadcast_shapes(self.shapes[0], wanted)
+
+    def reference(self, x: Array, *lenders: Array) -> Array:
+        return np.broadcast_to(x, self.shape())
+
+    @classmethod
+    def infer(cls, *shapes: Dims, **attributes: Any) -> dict[str, Any]:
+        return {"shapes": shapes, "to": shapes[-1]} | attributes
+
+
+@register_op
+class Repeat(OneInputOp):
+    """Each element along `axis`, so many times, as NumPy's `repeat`. With no axis, the whole
+    tensor so many times along each, as PyTorch's."""
+
+    name: ClassVar[str] = "repeat"
+
+    repeats: Dims
+    axis: int | None = None
+
+    def shape(self) -> Sequence[int]:
+        if self.axis is not None:
+            if len(self.repeats) != 1:
+                raise ValueError("along one axis, `repeats` is one number")
+            axis = axis_of(self.input, self.axis)
+            return [n * self.repeats[0] if a == axis else n for a, n in enumerate(self.input)]
+        if len(self.repeats) < len(self.input):
+            raise ValueError("give an `axis`, or `repeats` for every one")
+        extents = (*[1] * (len(self.repeats) - len(self.input)), *self.input)
+        return [extent * times for extent, times in zip(extents, self.repeats, strict=True)]
+
+    def reference(self, x: Array) -> Array:
+        if self.axis is None:
+            return np.tile(x, self.repeats)
+        return np.repeat(x, self.repeats[0], self.axis)
+
+
+@register_op
+class Pad(OneInputOp):
+    name: ClassVar[str] = "pad"
+
+    before: Dims
+    after: Dims
+    mode: Annotated[str, one_of("constant", "edge", "reflect", "wrap")] = "constant"
+    value: float = 0.0
+
+    def shape(self) -> Sequence[int]:
+        if not len(self.before) == len(self.after) == len(self.input):
+            raise ValueError("`before` and `after` need a number for each axis")
+        return list(map(sum, zip(self.before, self.input, self.after, strict=True)))
+
+    def reference(self, x: Array) -> Array:
+        options: Any = {"constant_values": self.value} if self.mode == "constant" else {}
+        widths = list(zip(self.before, self.after, strict=True))
+        return np.asarray(np.pad(x, widths, **{"mode": self.mode, **options}))
+
+
+@register_op
+class Slice(OneInputOp):
+    """`slices` has Python's (start, stop, step) for each of the first axes."""
+
+    name: ClassVar[str] = "slice"
+
+    slices: tuple[tuple[int | None, int | None, int | None], ...]
+
+    def shape(self) -> Sequence[int]:
+        if len(self.slices) > len(self.input):
+            raise ValueError("there are more slices than axes")
+        cut = (len(range(n)[slice(*s)]) for n, s in zip(self.input, self.slices, strict=False))
+        return *cut, *self.input[len(self.slices) :]
+
+    def reference(self, x: Array) -> Array:
+        return x[tuple(slice(*bounds) for bounds in self.slices)]

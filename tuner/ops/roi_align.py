@@ -1,0 +1,75 @@
+"""RoI align: a fixed grid of features for each box of an image."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from tuner.core.errors import ArrayError
+from tuner.core.fields import Dims, Pair
+from tuner.core.op import Array
+from tuner.core.registry import register_op
+from tuner.ops.shaped import ManyInputOp
+
+_MOST_SAMPLES = 2**16  # along one side of a cell
+
+
+@register_op
+class RoiAlign(ManyInputOp):
+    """Its inputs are x in NCHW, boxes of (left, top, right, bottom), and each box's image number,
+    which one image does without.
+
+    A cell is the mean of `samples` by `samples` bilinear samples; with 0, of one for each pixel.
+    `aligned` takes pixels' centres to lie at the halves.
+    """
+
+    name: ClassVar[str] = "roi_align"
+
+    shapes: Annotated[tuple[Dims, ...], Field(min_length=2, max_length=3)]
+    output_size: Pair
+    scale: float = 1.0
+    samples: Annotated[int, Field(ge=0, le=_MOST_SAMPLES)] = 0
+    aligned: bool = True
+
+    def shape(self) -> Sequence[int]:
+        x, boxes, *images = self.shapes
+        if len(x) != 4 or len(boxes) != 2 or boxes[1] != 4 or 0 in x[2:]:
+            raise ValueError("it takes x (n, c, h, w) and boxes (count, 4)")
+        if images != [boxes[:1]] and (images or x[0] != 1):
+            raise ValueError("each box needs the number of its image")
+        return boxes[0], x[1], *self.output_size
+
+    def reference(self, x: Array, boxes: Array, images: Array | None = None) -> Array:
+        images = np.zeros(len(boxes)) if images is None else images
+        if not np.isin(images, range(len(x))).all():
+            raise ArrayError(f"a box's image number must be from 0 to {len(x) - 1}")
+        if not np.isfinite(boxes).all():
+            raise ArrayError("a box has a corner that is not a finite number")
+        y = np.empty(self.shape())
+        for box, (left, top, right, bottom) in enumerate(boxes * self.scale - self.aligned / 2):
+            rows = self._weights(top, bottom, self.output_size[0], x.shape[2])
+            columns = self._weights(left, right, self.output_size[1], x.shape[3])
+            # Only the pixels that are sampled may count, or a NaN elsewhere would spread.
+            down, across = (np.flatnonzero(weights.any(axis=0)) for weights in (rows, columns))
+            seen = x[int(images[box])][:, down[:, None], across]
+            y[box] = rows[:, down] @ seen @ columns[:, across].T
+        return y
+
+    def _weights(self, start: float, stop: float, cells: int, size: int) -> Array:
+        """Of each pixel in each cell, along one axis: bilinear sampling is separable."""
+        cell = (stop - start if self.aligned else max(stop - start, 1)) / cells
+        samples = self.samples or min(max(math.ceil(cell), 0), _MOST_SAMPLES)
+        places = start + (np.arange(cells * samples) + 0.5) * cell / max(samples, 1)
+        share = ((places >= -1) & (places <= size)) / max(samples, 1)
+        places = places.clip(0, size - 1)
+        low, owners = places.astype(int), np.repeat(np.arange(cells), samples)
+        weights = np.zeros((cells, size + 1))
+        np.add.at(weights, (owners, low), (1 - places + low) * share)
+        np.add.at(weights, (owners, low + 1), (places - low) * share)
+        return weights[:, :size]
+
+    @classmethod
+    def channel_axis(cls, **attributes: object) -> int:
+        return 1

@@ -1,0 +1,54 @@
+"""Bases for ops whose fields hold their inputs' shapes, and which a graph therefore fills in."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from tuner.core.fields import Dims, Shape, check_elements
+from tuner.core.op import Op
+
+
+class ShapedOp(Op):
+    """Its shape function raises `ValueError` for inputs that do not fit."""
+
+    @abstractmethod
+    def shape(self) -> Sequence[int]:
+        """Of the output."""
+
+    def outputs(self) -> dict[str, Shape]:
+        return {"y": tuple(self.shape())}
+
+    @model_validator(mode="after")
+    def _check_shapes(self) -> Self:
+        for name, shape in self.outputs().items():
+            check_elements(next(iter(self.model_fields_set)), name, shape)
+        return self
+
+
+class OneInputOp(ShapedOp):
+    input: Dims
+
+    def inputs(self) -> dict[str, Shape]:
+        return {"x": self.input}
+
+    def shape(self) -> Sequence[int]:
+        return self.input
+
+
+class ManyInputOp(ShapedOp):
+    shapes: Annotated[tuple[Dims, ...], Field(min_length=1)]
+
+    def inputs(self) -> dict[str, Shape]:
+        return {f"x{number}": shape for number, shape in enumerate(self.shapes)}
+
+
+def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
+    """By NumPy's rule."""
+    rank, result = max(map(len, shapes)), []
+    for extents in zip(*((*[1] * (rank - len(shape)), *shape) for shape in shapes), strict=True):
+        if len(others := sorted(set(extents) - {1})) > 1:
+            raise ValueError(f"sizes {others[0]} and {others[1]} do not broadcast")
+        result.append(others[0] if others else 1)
+    return tuple(result)

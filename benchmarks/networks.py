@@ -112,7 +112,10 @@ def randomised(name: str, path: Path) -> Path:
     for weight, shape in shapes.items():
         values = rng.random(shape, np.float32) - np.float32(0.5)
         if len(shape) > 1:
-            values *= np.sqrt(20 / np.prod(shape[1:] if shape[0] > 1 else shape[-1]))
+            values *= np.sqrt(
+                (8 if name == "resnet50" else 20)
+                / np.prod(shape[1:] if shape[0] > 1 else shape[-1])
+            )
         else:
             values = (
                 values / 5 if weight in offsets or weight.endswith("_b_0") else 0.85 + values / 5

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from tuner.codegen.program import Program
 from tuner.core.target import ResolvedTarget
+from tuner.core.trial import Cold
 from tuner.measure.oracle import Oracle
 
 Timer = Callable[[int], float]
@@ -20,7 +21,7 @@ class Bench(ABC):
 
     most_calls: ClassVar[int]  # in one sample
 
-    def __init__(self, oracle: Oracle, target: ResolvedTarget, cold_cache: bool = False) -> None:
+    def __init__(self, oracle: Oracle, target: ResolvedTarget, cold_cache: Cold = False) -> None:
         self.oracle = oracle
         self.target = target
         self.cold_cache = cold_cache

@@ -15,7 +15,7 @@ from tuner.codegen.program import Program
 from tuner.core.device import Device
 from tuner.core.errors import ConfigError, DeviceError, DeviceMemoryError, TunerError
 from tuner.core.target import ResolvedTarget
-from tuner.core.trial import Status
+from tuner.core.trial import Cold, Status
 from tuner.core.workload import Workload
 from tuner.measure.bench import Report, Timer
 from tuner.measure.cpu_bench import CpuBench
@@ -38,7 +38,7 @@ class Session:
     """Each public method is a request."""
 
     def prepare(
-        self, workload: dict[str, Any], target: dict[str, Any], cold_cache: bool, definitions: str
+        self, workload: dict[str, Any], target: dict[str, Any], cold_cache: Cold, definitions: str
     ) -> None:
         load_definitions(definitions)
         vars(self).clear()  # the last workload's memory goes before this one's comes

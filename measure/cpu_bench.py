@@ -6,24 +6,28 @@ from tuner.codegen.llvm_module import print_apart
 from tuner.codegen.program import Buffer, Packer, Program
 from tuner.core.op import Array
 from tuner.core.target import ResolvedTarget
+from tuner.core.trial import Cold
 from tuner.measure.bench import Bench, Timer
 from tuner.measure.compilers import compile_all
 from tuner.measure.eviction import evictor
 from tuner.measure.guarded import Guarded, poison
 from tuner.measure.oracle import Oracle, WrongResultError
+from tuner.measure.weight_ring import WeightRing
 from tuner.runtime.cpu.memory import aligned_copy, aligned_empty
 from tuner.runtime.cpu.module import CpuModule
 
-_MOST_COLD_CALLS = 2
+_MOST_COLD_CALLS, _MOST_RING_CALLS = 2, 1000
 _KEPT_BYTES = 20 << 20  # of packed weights, beside the latest
 
 
 class CpuBench(Bench):
     most_calls = 1_000_000
 
-    def __init__(self, oracle: Oracle, target: ResolvedTarget, cold_cache: bool = False) -> None:
+    def __init__(self, oracle: Oracle, target: ResolvedTarget, cold_cache: Cold = False) -> None:
         super().__init__(oracle, target, cold_cache)
-        if cold_cache:
+        if cold_cache == "weights":
+            self._ring = WeightRing(target.device)
+        elif cold_cache:
             self._evict = evictor(target)
         self._inputs = {}
         for name, array in oracle.inputs.items():
@@ -61,6 +65,8 @@ class CpuBench(Bench):
     def _time(self, module: CpuModule, arrays: dict[Buffer, Array], calls: int) -> float:
         if not self.cold_cache:
             return module.time(arrays, calls)
+        if self.cold_cache == "weights":
+            return self._ring.time(module, arrays, min(calls, _MOST_RING_CALLS))
         seconds = []
         for _ in range(min(calls, _MOST_COLD_CALLS)):
             self._evict()

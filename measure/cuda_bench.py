@@ -14,6 +14,7 @@ from tuner.codegen.nvrtc import Cubin
 from tuner.codegen.program import Buffer, Program
 from tuner.core.op import Array
 from tuner.core.target import ResolvedTarget
+from tuner.core.trial import Cold
 from tuner.measure.bench import Bench, Report, Timer
 from tuner.measure.guarded import POISON
 from tuner.measure.oracle import Oracle, WrongResultError
@@ -64,7 +65,7 @@ class _Guarded:
 class CudaBench(Bench):
     most_calls = 200  # so that a sample's launches fit the driver's queue
 
-    def __init__(self, oracle: Oracle, target: ResolvedTarget, cold_cache: bool = False) -> None:
+    def __init__(self, oracle: Oracle, target: ResolvedTarget, cold_cache: Cold = False) -> None:
         super().__init__(oracle, target, cold_cache)
         gpu = self._gpu = gpu_for(target)
         compilers = ThreadPoolExecutor(max((os.cpu_count() or 1) - 1, 1))

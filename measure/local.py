@@ -12,7 +12,7 @@ from typing import Any, Self
 from tuner.codegen.machine_code import COMPILER_VERSION
 from tuner.core.errors import TuningError
 from tuner.core.space import Config
-from tuner.core.trial import Phase, Status, Trial
+from tuner.core.trial import Cold, Phase, Status, Trial
 from tuner.measure.bench import Report
 from tuner.measure.definitions import dump_definitions
 from tuner.measure.fitness import check_memory, check_target
@@ -36,7 +36,7 @@ class LocalMeasurer:
     logs_trials = False
 
     def __init__(
-        self, job: str = "", timeout: float | None = None, cold_cache: bool = False
+        self, job: str = "", timeout: float | None = None, cold_cache: Cold = False
     ) -> None:
         self.cold_cache = cold_cache
         self.job = job

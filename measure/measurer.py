@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from tuner.core.space import Config
-from tuner.core.trial import Trial
+from tuner.core.trial import Cold, Trial
 from tuner.templates.catalog import Catalog
 
 
@@ -12,7 +12,7 @@ class Measurer(Protocol):
     """It works on one workload at a time: `compare` ends that, and drops what is pending."""
 
     job: str
-    cold_cache: bool
+    cold_cache: Cold
     logs_trials: bool  # whether what `collect` gives is in the log already
 
     @property

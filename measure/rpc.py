@@ -10,6 +10,7 @@ from kombu import Exchange, Queue
 from pydantic import BaseModel, Field
 
 from tuner.core.errors import InputError
+from tuner.core.trial import Cold
 
 TASK = "tuner.measure"
 DESCRIBE = "tuner_describe"
@@ -28,7 +29,7 @@ class Task(BaseModel):
     configs: list[dict[str, Any]] = Field(min_length=1)
     versions: dict[str, int]  # of the configs' templates
     cutoff: float | None = None
-    cold_cache: bool = False
+    cold_cache: Cold = False
     final_seconds: float | None = None
     deaths: int = 0  # of workers that held it, or of their connections
     refusals: int = 0  # by workers that were in trouble

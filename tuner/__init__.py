@@ -8,11 +8,11 @@ __version__ = "0.1.0.dev0"
 if TYPE_CHECKING:
     from tuner.codegen.builder import Builder as Builder
     from tuner.compiler.build import build as build
+    from tuner.compiler.compile import compile as compile
     from tuner.compiler.extract import workloads as workloads
     from tuner.compiler.graph import Graph as Graph
     from tuner.compiler.lookup import best as best
     from tuner.compiler.model import Model as Model
-    from tuner.compiler.model import compile as compile
     from tuner.compiler.tune import tune as tune
     from tuner.core.device import Device as Device
     from tuner.core.errors import ArrayError as ArrayError
@@ -51,10 +51,11 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "codegen.builder": "Builder",
     "compiler.build": "build",
+    "compiler.compile": "compile",
     "compiler.extract": "workloads",
     "compiler.graph": "Graph",
     "compiler.lookup": "best",
-    "compiler.model": "Model compile",
+    "compiler.model": "Model",
     "compiler.tune": "tune",
     "core.device": "Device",
     "core.errors": "ArrayError CompileError ConfigError DeviceError InputError LogError "

@@ -70,7 +70,9 @@ class CpuConvWinograd(Template[GroupConv2d]):
             "rows": Knob("patches in the register tile", range(min(tallest, 2), tallest + 1)),
             "vectors": Knob("vectors across the register tile", range(1, vectors + 1)),
             "unroll": Knob("input channels in one trip", [2, 4, 8]),
-            "prefetch": Knob("input channels that weights are fetched ahead", [0, 32]),
+            "prefetch": Knob(
+                "input channels that weights are fetched ahead; or the next panel", [0, 32, "panel"]
+            ),
             "patch_block": Knob("patches in a block", blocks),
             "output_block": Knob(
                 "a group's outputs in a block", block_sizes(op.group_outputs, self.threads, 64)
@@ -97,7 +99,7 @@ class CpuConvWinograd(Template[GroupConv2d]):
             "rows": nearest(knobs["rows"].values, 12 if vectors == 1 else 6),
             "vectors": vectors,
             "unroll": 4,
-            "prefetch": 0,
+            "prefetch": "panel" if op.group_inputs >= 128 else 0,
             "patch_block": nearest(knobs["patch_block"].values, patches),
             "output_block": nearest(
                 knobs["output_block"].values,

@@ -11,7 +11,7 @@ from tuner.core.space import Config
 from tuner.ops.group_conv2d import GroupConv2d
 from tuner.templates.activation import store_result
 from tuner.templates.cpu.blocking import Block, Blocks, parallel_blocks
-from tuner.templates.cpu.microkernel import LINE, copy_transposed, multiply_panel
+from tuner.templates.cpu.microkernel import LINE, Fetch, copy_transposed, multiply_panel
 from tuner.templates.sizes import count, round_up
 
 Line = Sequence[Expr]
@@ -144,15 +144,15 @@ class WinogradKernel:
             for patch, rows in k.tiles(self.patches, config.rows, patches, name="patch"):
                 tile = k.tile(rows, count(channels, self.lanes), fill=constant(0, self.lanes))
                 x, result = (tensor.part(point).at(patch, 0) for tensor in (inputs, sums))
-                multiply_panel(
-                    k,
-                    tile,
-                    x,
-                    weight.part(point),
+                depth, tiles = (
                     self.op.group_inputs,
-                    config.unroll,
-                    config.prefetch,
+                    count(min(self.block, self.patches), config.rows),
                 )
+                turn = (patch - patches[0]) // config.rows
+                fetch = Fetch.plan(
+                    config.prefetch, self.width, depth, depth * self.width, turn, tiles
+                )
+                multiply_panel(k, tile, x, weight.part(point), depth, config.unroll, fetch)
                 for i, v in tile:
                     result.store(i, v * self.lanes, value=tile[i, v])
 

@@ -33,7 +33,7 @@ from tuner.templates.cpu.blocking import (
     parallel_blocks,
     too_many_registers,
 )
-from tuner.templates.cpu.microkernel import multiply_panel, registers_needed
+from tuner.templates.cpu.microkernel import Fetch, multiply_panel, registers_needed
 from tuner.templates.sizes import FLOAT_BYTES, count, filled, nearest, round_up
 from tuner.templates.template import Knob, Template
 
@@ -82,7 +82,9 @@ class MatmulTemplate(Template[Weighted]):
             "rows": Knob("rows of the register tile", range(1, min(m, tallest) + 1)),
             "vectors": Knob("vectors across the register tile", range(1, widest + 1)),
             "unroll": Knob("steps of k in one trip", [u for u in (1, 2, 4, 8) if u <= depth]),
-            "prefetch": Knob("steps of k that weights are fetched ahead", [0, 16, 64]),
+            "prefetch": Knob(
+                "steps of k that weights are fetched ahead; or the next panel", [0, 16, 64, "panel"]
+            ),
             "depth_block": Knob("steps of k in a slab", block_sizes(depth, 1, least=96)),
             "row_block": Knob("rows in a block", block_sizes(m, self.threads, least=16)),
             "column_block": Knob("columns in a block", block_sizes(n, self.threads, least=32)),
@@ -107,7 +109,7 @@ class MatmulTemplate(Template[Weighted]):
             "rows": rows,
             "vectors": nearest(knobs["vectors"].values, min(vectors, count(n, lanes))),
             "unroll": nearest(knobs["unroll"].values, 4),
-            "prefetch": 0,
+            "prefetch": "panel" if 8 < m < 4 * n else 0,
             "depth_block": nearest(knobs["depth_block"].values, 768 if m > 8 else depth),
             "row_block": nearest(
                 knobs["row_block"].values, min(m / self.threads, 128) if splits_rows else 128
@@ -218,7 +220,15 @@ class MatmulTemplate(Template[Weighted]):
 
         is_even = depth % config.depth_block == 0
         steps = config.depth_block if is_even else minimum(depth - slab, config.depth_block)
-        multiply_panel(k, tile, x, panel, steps, config.unroll, config.prefetch)
+        tiles, panel_width = (
+            count(min(config.row_block, self.sizes.m), config.rows),
+            config.vectors * lanes,
+        )
+        turn = row // config.rows % tiles
+        fetch = Fetch.plan(
+            config.prefetch, panel_width, config.depth_block, depth * panel_width, turn, tiles
+        )
+        multiply_panel(k, tile, x, panel, steps, config.unroll, fetch)
 
         with k.when(slab + config.depth_block >= depth):
             for i, v in tile:

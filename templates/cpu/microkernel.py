@@ -35,15 +35,38 @@ def multiply_add(k: Builder, products: Sequence[Product]) -> None:
             k.assign(total, fma(streamed, held[right], total))
 
 
+class Fetch(NamedTuple):
+    """At each step, fetch `width` weights from `start + step * pace`, counted from the panel's."""
+
+    start: Index
+    pace: int
+    width: int
+
+    @classmethod
+    def plan(
+        cls, prefetch: int | str, width: int, depth: int, following: int, tile: Index, tiles: int
+    ) -> "Fetch":
+        """So many steps ahead; or, for `"panel"`, this tile's share of the `following` one.
+
+        Weights that come from memory stall the first of the `tiles` that use them, while the
+        others leave the bus idle. Fetching the next panel throughout keeps both at work.
+        """
+        if isinstance(prefetch, int):
+            return cls(prefetch * width, width, width if prefetch else 0)
+        share = -(-width // tiles)
+        return cls(following + tile * depth * share, share, share)
+
+
 def multiply_panel(
-    k: Builder, tile: Tile, x: Tensor, panel: Tensor, depth: Index, unroll: int, prefetch: int
+    k: Builder, tile: Tile, x: Tensor, panel: Tensor, depth: Index, unroll: int, fetch: Fetch
 ) -> None:
-    """tile[row, vector] += x[row, :depth] @ panel[:depth, vector], fetching the panel ahead."""
+    """tile[row, vector] += x[row, :depth] @ panel[:depth, vector]."""
     lanes, (rows, vectors) = tile[0, 0].type.lanes, tile.shape
     copies = copies_of(k, tile, most=min(unroll, _FEWEST_REGISTERS // (rows * vectors)))
+    ahead, every = panel.at(0, fetch.start), min(max(LINE // fetch.pace, 1), unroll)
     for trip, step in enumerate(k.range(depth, unroll=unroll, name="step")):
-        for offset in range(0, vectors * lanes, LINE) if prefetch else ():
-            panel.prefetch(step + prefetch, offset)
+        for offset in range(0, fetch.width, LINE) if trip % every == 0 else ():
+            ahead.prefetch(0, step * fetch.pace + offset)
         inputs = [broadcast(x[i, step], lanes) for i in range(rows)]
         weights = [panel.load(step, v * lanes, lanes=lanes) for v in range(vectors)]
         sums = copies[trip % len(copies)]

@@ -86,7 +86,24 @@ class CpuPermutation(Template[Permutation]):
                     ((0, start), (length, shape[0])) if longer else ((start, 0), (shape[1], length))
                 )
                 source, copy = (tensor.part(*place).at(*corner) for tensor in (x, y))
+                if not longer and y.strides[-2] == shape[1] <= _FEW_RUNS:
+                    _interleave(k, source, copy, length, self.device.lanes)
+                    continue
                 copy_transposed(k, source.permute(1, 0), copy, size, self.device.lanes)
+
+
+def _interleave(k: Builder, source: Tensor, copy: Tensor, length: int, lanes: int) -> None:
+    """copy[i, j] = source[i, j], for a few j, such as colours, so that whole vectors are stored."""
+    (_, runs), flat = copy.shape, copy.reshape(product(copy.shape))
+    assert isinstance(runs, int)
+    for start, active in k.tiles(length, lanes):
+        loaded = [k.let(source.load(start, j, lanes=lanes, active=active)) for j in range(runs)]
+        for first in range(0, active * runs, lanes):
+            vector, places = loaded[0], [divmod(first + lane, runs) for lane in range(lanes)]
+            for run, values in enumerate(loaded):
+                pattern = [lanes + i if j == run else n for n, (i, j) in enumerate(places)]
+                vector = shuffle(pattern, vector, values)
+            flat.store(start * runs + first, value=vector, active=active * runs - first)
 
 
 def _gather(source: Tensor, wanted: Sequence[int], lanes: int) -> Expr:

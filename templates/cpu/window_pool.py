@@ -76,7 +76,8 @@ class CpuWindowPool(Template[WindowPool]):
         if isinstance(self.op, AvgPool) and self.op.count_padding:
             places = zip(axes, firsts, strict=True)
             taps = [_taps(k, a, first, -a.before, a.size + a.after) for a, first in places]
-        return product([maximum(stop - start, 0) for start, stop in taps])
+        counted: Index = product([maximum(stop - start, 0) for start, stop in taps])
+        return counted
 
 
 def _taps(k: Builder, axis: Sliding, first: Index, low: int, high: int) -> tuple[Index, Index]:

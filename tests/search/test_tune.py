@@ -155,10 +155,13 @@ def test_each_typical_size_is_tuned_as_an_ordinary_workload(target):
 
 
 def test_cold_cache_trials_are_marked_and_searched_apart(target):
-    for cold_cache in (False, True):
+    modes = [False, True, "weights"]
+    for cold_cache in modes:
         tuner.tune(WORKLOAD, target, trials=1, cold_cache=cold_cache)
-    warm, cold = logged(WORKLOAD, target)
-    assert (warm.cold_cache, cold.cold_cache, warm.config) == (False, True, cold.config)
+    default = Catalog(WORKLOAD, target).default
+    assert [(t.cold_cache, t.config) for t in logged(WORKLOAD, target)] == [
+        (m, default) for m in modes
+    ]
 
 
 def test_empty_batch_has_nothing_to_tune(target):

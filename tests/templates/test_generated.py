@@ -31,7 +31,7 @@ def arithmetic(draw):
 
 @st.composite
 def transposes(draw):
-    shape = draw(shapes)
+    shape = draw(shapes | st.just([2, 3, 30, 31]))
     return tuner.Workload("transpose", input=shape, axes=draw(st.permutations(range(len(shape)))))
 
 
@@ -97,6 +97,13 @@ def test_function_is_accurate_over_its_whole_range(op):
         expected = workload.fields.expected(x)[0].astype(np.float32)
     floor = 1e-6 if op in ("gelu", "silu", "hard_sigmoid") else 1e-37
     np.testing.assert_allclose(tuner.build(workload)(x), expected, rtol=2e-6, atol=floor)
+
+
+@pytest.mark.parametrize("colours", [2, 3, 8])
+def test_image_with_few_channels_is_interleaved(colours):
+    x = np.arange(2 * colours * 37 * 41, dtype=np.float32).reshape(2, colours, 37, 41)
+    kernel = tuner.build(tuner.Workload("transpose", input=x.shape, axes=[0, 2, 3, 1]))
+    assert (kernel(x) == x.transpose(0, 2, 3, 1)).all()
 
 
 def test_log2_of_a_power_of_two_is_exact():

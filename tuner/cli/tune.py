@@ -36,6 +36,13 @@ def tune(
     cold_cache: Annotated[
         bool, typer.Option("--cold-cache", help="Empty the caches before each timed call.")
     ] = False,
+    cold_weights: Annotated[
+        bool | None,
+        typer.Option(
+            "--cold-weights/--warm-weights",
+            help="Keep only the weights out of them.  [default: cold, for a model]",
+        ),
+    ] = None,
     remeasure: Annotated[
         bool, typer.Option("--remeasure", help="Doubt the log's times, and take them again.")
     ] = False,
@@ -53,7 +60,7 @@ def tune(
     json: options.Json = False,
 ) -> None:
     """Search for the fastest kernels, and log every trial."""
-    from tuner.cli.workloads import is_single, parse_typical, read_workloads
+    from tuner.cli.workloads import is_single, names_model, parse_typical, read_workloads
     from tuner.search.budget import Budget
 
     if bool(workload) == missed:
@@ -73,12 +80,14 @@ def tune(
     elif not (lists := _missed(where, server or db)):
         print("[]" if json else "no build has missed a schedule for this target")
         return
+    if cold_weights is None:
+        cold_weights = any(map(names_model, workload or ()))
     search = {
         "trials": Budget.starting_now(trials, time_limit).trials,
         "time_limit": time_limit and time_limit / len(lists),
         "strategy": strategy,
         "seed": seed,
-        "cold_cache": cold_cache,
+        "cold_cache": cold_cache or ("weights" if cold_weights else False),
         "remeasure": remeasure,
     }
     if server is None:

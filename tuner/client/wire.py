@@ -19,7 +19,7 @@ from tuner.core.job import JobState
 from tuner.core.schedule import Record
 from tuner.core.space import Config
 from tuner.core.target import MAX_THREADS
-from tuner.core.trial import Phase, Status, Trial
+from tuner.core.trial import Cold, Phase, Status, Trial
 
 MAX_WORKLOADS = 1000  # in one request
 MAX_TRIALS = 100_000  # for one workload
@@ -118,7 +118,7 @@ class TrialModel(BaseModel):
     samples: Annotated[tuple[Seconds, ...], Field(max_length=1000)] = ()
     latency: float | None = Field(None, description="The median sample. Ignored in a request.")
     control: Seconds | None = None
-    cold_cache: bool = False
+    cold_cache: Cold = False
     report: dict[Word, Annotated[float, Field(ge=-1e15, le=1e15)]] = {}
     message: Text = ""
     job: Identifier = ""
@@ -190,7 +190,7 @@ class JobRequest(TargetedRequest):
     priority: Annotated[int, Field(ge=-1000, le=1000, description="Higher runs first.")] = 0
     strategy: Name = "xgboost"
     seed: Count = 0
-    cold_cache: bool = False
+    cold_cache: Cold = False
     remeasure: bool = False
 
 

@@ -83,9 +83,10 @@ class Graph:
         self.outputs += map(self._value, values)
 
     def copy(self) -> "Graph":
-        """For passes to change. Nodes and values never change, so they are shared."""
+        """For passes to change. Values never change, so they are shared."""
         other = copy.copy(self)
-        other.inputs, other.nodes, other.outputs = [*self.inputs], [*self.nodes], [*self.outputs]
+        other.inputs, other.nodes, other.outputs = [*self.inputs], [], [*self.outputs]
+        other.nodes += map(copy.copy, self.nodes)
         other._own = set(self._own)
         return other
 

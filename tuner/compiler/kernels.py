@@ -3,7 +3,9 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
+
+import numpy as np
 
 from tuner.codegen.builder import Builder
 from tuner.codegen.program import Buffer
@@ -13,7 +15,13 @@ from tuner.core.fields import UNKNOWN, Shape
 from tuner.core.op import Array
 from tuner.core.schedule import Schedule
 from tuner.core.workload import Workload
-from tuner.runtime.cpu.memory import ALIGNMENT, address_of, aligned_copy, aligned_empty
+from tuner.runtime.cpu.memory import (
+    ALIGNMENT,
+    address_of,
+    aligned_copy,
+    aligned_empty,
+    return_free_memory,
+)
 from tuner.runtime.cpu.module import CpuModule
 from tuner.templates.catalog import Catalog
 
@@ -48,20 +56,28 @@ class NodeKernel:
 
 
 class Kernels:
-    """It keeps nothing alive itself, so what a model forgets is freed."""
+    """It keeps nothing alive itself, so what a model forgets is freed.
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    If each node `is_built_once`, it lets go of its weights as soon as they are packed.
+    """
+
+    def __init__(self, scheduler: Scheduler, is_built_once: bool) -> None:
+        self._scheduler, self._is_built_once = scheduler, is_built_once
         self._modules: WeakValueDictionary[Hashable, CpuModule] = WeakValueDictionary()
         self._constants: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
 
     def build(self, wanted: Mapping[Node, Sequence[Workload]]) -> dict[Node, list[NodeKernel]]:
         """With one look-up. A workload that no template can compute gets no kernel."""
         choices = self._scheduler.choose(w for each in wanted.values() for w in each)
-        return {
-            node: [self._kernel(node, *choices[w]) for w in dict.fromkeys(each) if w in choices]
-            for node, each in wanted.items()
-        }
+        built = {}
+        for node, each in wanted.items():
+            built[node] = [
+                self._kernel(node, *choices[w]) for w in dict.fromkeys(each) if w in choices
+            ]
+            if built[node] and self._is_built_once:
+                node.inputs = tuple(map(_without_data, node.inputs))
+                return_free_memory()
+        return built
 
     def _kernel(self, node: Node, catalog: Catalog, schedule: Schedule) -> NodeKernel:
         module = self._module(node, catalog, schedule)
@@ -71,7 +87,7 @@ class Kernels:
             if value.data is None:
                 continue
             if packer := packers.get(buffer):
-                key = value, module.packer_sources[packer]
+                key = ref(value), module.packer_sources[packer]
                 if (packed := self._constants.get(key)) is None:
                     packed = self._constants[key] = aligned_empty(packer.packed.extents())
                     module.pack(packer, value.data, packed)
@@ -104,9 +120,15 @@ class Kernels:
     def _aligned(self, value: Value, data: Array) -> Array:
         if address_of(data) % ALIGNMENT == 0:
             return data
-        if (copy := self._constants.get(value)) is None:
-            copy = self._constants[value] = aligned_copy(data)
+        if (copy := self._constants.get(ref(value))) is None:
+            copy = self._constants[ref(value)] = aligned_copy(data)
         return copy
+
+
+def _without_data(value: Value) -> Value:
+    if value.data is None:
+        return value
+    return Value(value.name, value.shape, np.broadcast_to(np.float32("nan"), value.data.shape))
 
 
 def shapes_of(workload: Workload) -> list[Shape]:

@@ -1,15 +1,13 @@
-"""`tuner.compile`: a whole model, built from the log."""
+"""A compiled model: the thing that users call."""
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tuner.compiler.extract import cpu_target, needs_kernel, typical_workloads
+from tuner.compiler.extract import needs_kernel, typical_workloads
 from tuner.compiler.graph import Graph
 from tuner.compiler.kernels import Kernels, NodeKernel
 from tuner.compiler.nodes import Node
-from tuner.compiler.optimise import ModelLike, optimise
 from tuner.compiler.passes.infer_shapes import workloads_at
 from tuner.compiler.plan import Plan
 from tuner.compiler.report import Entry, entries
@@ -17,34 +15,10 @@ from tuner.compiler.scheduler import Scheduler
 from tuner.compiler.signature import Shapes, Signature
 from tuner.core.errors import ArrayError, ModelError
 from tuner.core.op import Array
-from tuner.core.target import TargetLike
-from tuner.logs import LogLike
 from tuner.runtime.cpu.memory import aligned_empty
 
 _MOST_SPECIALISATIONS = 8
 _MOST_PLANS = 64
-
-
-def compile(
-    model: ModelLike,
-    target: TargetLike = "cpu",
-    *,
-    db: LogLike = None,
-    strict: bool = False,
-    lock: str | os.PathLike[str] | None = None,
-    record_misses: bool = False,
-    sizes: Sequence[int] | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-) -> "Model":
-    """Compile a `Graph` or an ONNX model for a CPU. It never measures.
-
-    Schedules come from the log, or from the file `lock` alone. `strict` and `record_misses` are as
-    for `best`, and `sizes` and `shapes` as for `workloads`.
-    """
-    scheduler = Scheduler(target, db, lock, strict, record_misses)
-    cpu_target(scheduler.target)
-    graph = optimise(model)
-    return Model(graph, Signature(graph.inputs, sizes, shapes), scheduler)
 
 
 class Model:
@@ -52,7 +26,11 @@ class Model:
 
     def __init__(self, graph: Graph, signature: Signature, scheduler: Scheduler) -> None:
         self.target = scheduler.target
-        self._graph, self._signature, self._kernels = graph, signature, Kernels(scheduler)
+        self._graph, self._signature, self._kernels = (
+            graph,
+            signature,
+            Kernels(scheduler, signature.is_static),
+        )
         self._building = threading.Lock()
         self._specialised: dict[tuple[Shapes, ...], dict[Node, list[NodeKernel]]] = {}
         self._plans: dict[Shapes, tuple[tuple[Shapes, ...], Plan]] = {}
@@ -60,8 +38,6 @@ class Model:
         self._report = self._describe(typical := signature.typical())
         if signature.is_static:
             self._plan(*typical)
-            # No other plan will be needed, so the weights can go: that one has them packed.
-            self._graph, self._kernels, self._specialised = Graph(), Kernels(scheduler), {}
 
     @property
     def inputs(self) -> tuple[str, ...]:

@@ -26,7 +26,7 @@ class Input:
     is_integer: bool = False
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Node:
     """`attributes` are the workload's fields that the inputs' shapes do not give."""
 

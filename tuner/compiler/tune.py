@@ -19,6 +19,7 @@ def _taking_models(
         if not is_model(workload):
             return tune(workload, *arguments, **options)
         target = arguments[0] if arguments else options.get("target", "cpu")
+        options.setdefault("cold_cache", "weights")
         results = tune(workloads(workload, target, db=options.get("db")), *arguments, **options)
         return list({result.workload: result for result in results}.values())
 

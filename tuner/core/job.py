@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
+from tuner.core.trial import Cold
+
 
 class JobState(StrEnum):
     QUEUED = "queued"
@@ -30,7 +32,7 @@ class Job:
     priority: int = 0
     strategy: str = "xgboost"
     seed: int = 0
-    cold_cache: bool = False
+    cold_cache: Cold = False
     remeasure: bool = False
 
     state: JobState = JobState.QUEUED

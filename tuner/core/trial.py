@@ -6,9 +6,12 @@ import uuid
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal
 
 from tuner.core.space import Config
+
+Cold = bool | Literal["weights"]
+"""What a timed call finds out of the caches: nothing, everything, or its weights, as in a model."""
 
 
 class Status(StrEnum):
@@ -40,7 +43,7 @@ class Trial:
     phase: Phase = Phase.SEARCH
     samples: tuple[float, ...] = ()
     control: float | None = None  # the default config's seconds a call, timed beside this
-    cold_cache: bool = False  # whether caches were emptied before each timed call
+    cold_cache: Cold = False
     report: dict[str, float] = field(default_factory=dict)  # the compiler's, such as registers
     message: str = ""
     job: str = ""

@@ -7,12 +7,12 @@ from dataclasses import replace
 from tuner.core.errors import ConfigError
 from tuner.core.space import Config, Space
 from tuner.core.store import Answer, Store
-from tuner.core.trial import Phase, Status, Trial
+from tuner.core.trial import Cold, Phase, Status, Trial
 from tuner.templates.catalog import Catalog
 from tuner.templates.transfer import catalog_of, transfer
 
 
-def comparable(trials: list[Trial], catalog: Catalog, cold_cache: bool) -> Iterator[Trial]:
+def comparable(trials: list[Trial], catalog: Catalog, cold_cache: Cold) -> Iterator[Trial]:
     """Those of a workload's trials whose outcome still holds, with their configs canonical."""
     for trial in trials:
         # A finalist has run in time before, so its time-out was the machine's doing.

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+from tuner.core.errors import InputError
 from tuner.core.target import TargetLike
+from tuner.core.trial import Cold
 from tuner.core.workload import Workload, WorkloadLike, as_workload
 from tuner.logs import LogLike, open_log
 from tuner.measure.local import LocalMeasurer
@@ -28,7 +30,7 @@ def tune(
     db: LogLike = None,
     strategy: str = "xgboost",
     timeout: float | None = None,
-    cold_cache: bool = False,
+    cold_cache: Cold = False,
     remeasure: bool = False,
     progress: Callable[[Result], None] | None = None,
 ) -> Any:
@@ -41,13 +43,16 @@ def tune(
     `trials` is for each workload and `time_limit`, in seconds, for the whole call; with neither,
     each workload gets 200 trials. Time goes where latency times uses can still fall most, and a
     workload has as many uses as it is listed. `timeout` is the seconds that one candidate may take.
-    With `cold_cache`, the caches (a GPU's L2) are emptied before each timed call. With `remeasure`,
+    With `cold_cache`, the caches (a GPU's L2) are emptied before each timed call; with
+    `cold_cache="weights"`, a model's default, only the weights are out of them. With `remeasure`,
     the log's times for these workloads are doubted, and its fastest configs are timed again.
     `progress` is called with a workload's result whenever that changes.
     """
     budget = Budget.starting_now(trials, time_limit)
     if timeout is not None:
         check_seconds("timeout", timeout)
+    if cold_cache not in (False, True, "weights"):
+        raise InputError(f'cold_cache must be True, False or "weights", not {cold_cache!r}')
     is_list = isinstance(workload, Iterable) and not isinstance(workload, Mapping | str)
     items: Any = workload if is_list else [workload]
     given = [as_workload(item) for item in items]

@@ -66,7 +66,9 @@ class Constants:
         from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
 
         feeds = {name: array for name, array in zip(node.input, inputs, strict=True) if name}
-        results = ReferenceEvaluator(node, opsets=self._opsets).run(None, feeds)
+        sides = (map(onnx.helper.make_empty_tensor_value_info, n) for n in (feeds, node.output))
+        graph = onnx.helper.make_graph([node], "constant", *map(list, sides))  # a node has no opset
+        results = ReferenceEvaluator(graph, opsets=self._opsets).run(None, feeds)
         return [np.asarray(result) for result in results]
 
     def _keeps_tokens(self, node: Any, inputs: Sequence[Any], tokens: Sequence[bool]) -> bool:

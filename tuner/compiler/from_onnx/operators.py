@@ -109,15 +109,30 @@ def _pool(op: str, s: Site) -> Any:
     return s.apply(op, s[0], **geometry, ceil=bool(s.get("ceil_mode")) and not is_automatic)
 
 
-def _transposed(s: Site, matrix: Value) -> Any:
-    if matrix.data is None:
-        return s.apply("transpose", matrix)
-    return Value(matrix.name, matrix.shape[::-1], np.ascontiguousarray(matrix.data.T))
+def _transposed(s: Site, x: Value) -> Any:
+    """Its last two axes."""
+    rank = len(x.shape)
+    if x.data is None:
+        return s.apply("transpose", x, axes=[*range(rank - 2), rank - 1, rank - 2])
+    data = np.ascontiguousarray(x.data.swapaxes(-1, -2))
+    return Value(x.name, data.shape, data)
+
+
+def _linear(s: Site, x: Value, weight: Value) -> Any:
+    """`dense`, on an x of any rank."""
+    rank = len(x.shape)
+    if 0 in weight.shape:
+        return s.apply("matmul", x, _transposed(s, weight))
+    if rank == 2:
+        return s.apply("dense", x, weight)
+    y = s.apply("dense", s.reshape(x, [range(rank - 1), [rank - 1]]), weight)
+    to = [n if isinstance(n, int) else [(1, axis)] for axis, n in enumerate(x.shape[:-1])]
+    return s.apply("reshape", y, *[x] * ("?" in x.shape), to=[*to, [(0, 1)]])
 
 
 def _gemm(s: Site) -> Any:
     x = _transposed(s, s[0]) if s.get("transA") else s[0]
-    y = s.apply("dense", x, s[1] if s.get("transB") else _transposed(s, s[1]))
+    y = _linear(s, x, s[1] if s.get("transB") else _transposed(s, s[1]))
     alpha, beta = s.get("alpha", 1), s.get("beta", 1)
     y = y if alpha == 1 else s.apply("multiply", y, alpha)
     if not s.has(2) or beta == 0:
@@ -127,14 +142,9 @@ def _gemm(s: Site) -> Any:
 
 def _matmul(s: Site) -> Any:
     x, weight = s.values()
-    rank = len(x.shape)
-    if len(weight.shape) != 2 or rank < 2 or "?" in weight.shape:
+    if len(weight.shape) != 2 or "?" in (*weight.shape, *x.shape[-1:]):
         return s.apply("matmul", x, weight)
-    if rank == 2:
-        return s.apply("dense", x, _transposed(s, weight))
-    y = s.apply("dense", s.reshape(x, [range(rank - 1), [rank - 1]]), _transposed(s, weight))
-    to = [n if isinstance(n, int) else [(1, axis)] for axis, n in enumerate(x.shape[:-1])]
-    return s.apply("reshape", y, *[x] * ("?" in x.shape), to=[*to, weight.shape[1]])
+    return _linear(s, x, _transposed(s, weight))
 
 
 def _softmax(s: Site) -> Any:
@@ -198,15 +208,18 @@ def _unsqueeze(s: Site) -> Any:
 
 def _pad(s: Site) -> Any:
     shape, pads = s[0].shape, s.get("pads", None, 1)
-    if min(pads, default=0) < 0:
-        raise UnsupportedError("negative pads")
     axes = [axis_of(shape, axis) for axis in s.get("axes", range(len(shape)), 3)]
     before, after = (
         [side[axes.index(axis)] if axis in axes else 0 for axis in range(len(shape))]
         for side in (pads, pads[len(axes) :])
     )
     value = float(np.ravel(s.get("value", 0, 2))[0])
-    return s.apply("pad", s[0], before=before, after=after, mode=s.get("mode"), value=value)
+    cuts = [
+        (max(-first, 0), min(last, 0) or None, 1) for first, last in zip(before, after, strict=True)
+    ]
+    x = s.apply("slice", s[0], slices=cuts) if min(pads, default=0) < 0 else s[0]
+    before, after = ([max(size, 0) for size in side] for side in (before, after))
+    return s.apply("pad", x, before=before, after=after, mode=s.get("mode"), value=value)
 
 
 def _slice(s: Site) -> Any:

@@ -1,7 +1,9 @@
 """Memory for kernels."""
 
+import ctypes
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -23,3 +25,9 @@ def aligned_copy(array: Array) -> Array:
 
 def address_of(array: Array) -> int:
     return array.ctypes.data
+
+
+def return_free_memory() -> None:
+    """The C library keeps freed arrays for its own reuse, unless it is asked."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,42 @@
+"""`tuner.compile`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from tuner.compiler.optimise import ModelLike, optimise
+from tuner.core.target import TargetLike
+from tuner.runtime.cpu.memory import return_free_memory
+
+if TYPE_CHECKING:
+    from tuner.compiler.model import Model
+    from tuner.logs import LogLike
+
+
+def compile(
+    model: ModelLike,
+    target: TargetLike = "cpu",
+    *,
+    db: "LogLike" = None,
+    strict: bool = False,
+    lock: str | os.PathLike[str] | None = None,
+    record_misses: bool = False,
+    sizes: Sequence[int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> "Model":
+    """Compile a `Graph` or an ONNX model for a CPU. It never measures.
+
+    Schedules come from the log, or from the file `lock` alone. `strict` and `record_misses` are as
+    for `best`, and `sizes` and `shapes` as for `workloads`.
+    """
+    graph = optimise(model)
+    return_free_memory()
+    # Reading a model takes twice its weights for a moment, so LLVM and SQLAlchemy come after it.
+    from tuner.compiler.extract import cpu_target
+    from tuner.compiler.model import Model
+    from tuner.compiler.scheduler import Scheduler
+    from tuner.compiler.signature import Signature
+
+    scheduler = Scheduler(target, db, lock, strict, record_misses)
+    cpu_target(scheduler.target)
+    return Model(graph, Signature(graph.inputs, sizes, shapes), scheduler)

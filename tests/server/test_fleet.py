@@ -6,6 +6,7 @@ import sys
 import time
 from datetime import UTC, datetime
 
+import numpy as np
 import pytest
 
 import tuner
@@ -223,3 +224,35 @@ def test_malformed_messages_are_dropped_and_logged(api, server, start_worker, ra
         lambda: server.output.read_text().count("dropped a malformed result") == len(bodies), 10
     )
     wait_until(lambda: "dropped a malformed task" in worker.output.read_text(), 10)
+
+
+def test_plugin_op_with_two_outputs_is_tuned_by_a_worker_and_used_in_a_graph(
+    running, tmp_path, broker, start_worker
+):
+    plugin = ROOT / "examples" / "plugin.py"
+    server = running(Server(tmp_path, broker, "--plugin", plugin))
+    api, gated = running(Api(server.url)), {"op": "gated_pair", "rows": 5, "width": 20}
+    start_worker()
+    job = api.submit(gated, trials=4)
+    api.job_when(job, lambda found: "lacks the template cpu_gated_pair" in found["message"])
+    worker = start_worker("--plugin", plugin)
+    api.job_in(job, "done")
+    assert {pid_of(trial["worker"]) for trial in api.trials(job)} == {worker.process.pid}
+
+    tuner.load_plugin(plugin)
+    graph = tuner.Graph()
+    x = graph.input("x", [5, 20])
+    graph.output(*graph.apply("gated_pair", x, graph.apply("relu", x)))
+    model = tuner.compile(graph, tuner.Target(threads=1), db=server.url, strict=True)
+    passed, held = model(np.full((5, 20), -3, np.float32))
+    assert (model.report[1].source, passed.mean(), held.mean()) == ("exact", -1.5, -1.5)
+
+
+def test_job_shares_its_time_among_workloads_and_settles_each(api, start_worker):
+    start_worker()
+    api.workers(1)
+    job = api.submit(DENSE, DENSE | {"m": 64, "n": 512}, DENSE, time_limit=8)
+    results = api.job_in(job, "done")["results"]
+    assert [(result["state"], result["uses"]) for result in results] == [("done", 2), ("done", 1)]
+    assert [record["settled"] for record in api.read("/v1/schedules")["schedules"]] == [True, True]
+    assert_counted_once(api, job, sum(result["trials"] for result in results))

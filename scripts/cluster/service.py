@@ -3,7 +3,7 @@
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -23,10 +23,12 @@ def scratch_folder() -> Iterator[Path]:
 class Server(Program):
     """`environment` has its settings, such as TUNER_DB and TUNER_BROKER."""
 
-    def __init__(self, folder: Path, environment: dict[str, str], port: int = 0) -> None:
+    def __init__(
+        self, folder: Path, environment: dict[str, str], port: int = 0, flags: Sequence[object] = ()
+    ) -> None:
         port = port or free_port()
         self.url = f"http://127.0.0.1:{port}"
-        command = [*TUNER, "serve", "--port", port]
+        command = [*TUNER, "serve", "--port", port, *flags]
         super().__init__(command, folder / f"server-{port}.log", environment, lambda: listens(port))
 
 

@@ -230,7 +230,7 @@ def test_plugin_op_with_two_outputs_is_tuned_by_a_worker_and_used_in_a_graph(
     running, tmp_path, broker, start_worker
 ):
     plugin = ROOT / "examples" / "plugin.py"
-    server = running(Server(tmp_path, broker, "--plugin", plugin))
+    server = running(Server(tmp_path, broker, flags=["--plugin", plugin]))
     api, gated = running(Api(server.url)), {"op": "gated_pair", "rows": 5, "width": 20}
     start_worker()
     job = api.submit(gated, trials=4)

@@ -124,14 +124,13 @@ class LocalMeasurer:
         self._compile_ahead(catalog, configs)
         failures: dict[int, CandidateError] = {}
         reports: dict[int, Report] = {}
-        while True:
-            samples: dict[int, list[float]] = {
-                i: [] for i in range(len(configs)) if i not in failures
-            }
+        samples: dict[int, list[float]] = {}
+        while standing := [i for i in range(len(configs)) if i not in failures]:
+            samples, running = {i: [] for i in standing}, standing[0]
             try:
                 with self._session(catalog) as child:
                     candidates = {}
-                    for running in samples:
+                    for running in standing:
                         candidates[running], reports[running] = self._load(
                             child, catalog, configs[running]
                         )
@@ -142,15 +141,13 @@ class LocalMeasurer:
                         for running, candidate in candidates.items():
                             limit = self._limit(catalog)
                             samples[running].append(child.call("turn", limit, candidate=candidate))
+                break
             except CandidateError as error:
                 failures[running] = error  # the others start again, in a sound process
-            else:
-                return [
-                    self._trial(
-                        catalog, config, failures.get(i) or samples[i], Phase.FINAL, reports.get(i)
-                    )
-                    for i, config in enumerate(configs)
-                ]
+        return [
+            self._trial(catalog, config, failures.get(i) or samples[i], Phase.FINAL, reports.get(i))
+            for i, config in enumerate(configs)
+        ]
 
     def _load_control(self, catalog: Catalog, config: Config) -> None:
         """The control is the default config, which is the same for every worker and every run."""

@@ -47,7 +47,9 @@ def test_misses_are_tuned_and_a_strict_build_then_needs_only_the_lock_file(model
     assert sources(*build, "--strict", "--write-lock", lock) == ["exact"] * 3
 
     db.write_text("no log at all")
-    assert f"pinned by {lock}" in succeed("build", *build, "--strict", "--lock", lock)
+    assert f"pinned by {lock}" in succeed(
+        "build", model, "--threads", 1, "--strict", "--lock", lock
+    )
     built = tuner.compile(model, tuner.Target(threads=1), sizes=[2], lock=lock, strict=True)
     assert [e.schedule.config for e in built.report if e.op == "dense"] == [
         r["config"] for r in tuned if r["workload"]["op"] == "dense"
@@ -78,11 +80,9 @@ def test_schedule_that_an_upgrade_has_outdated_counts_as_a_miss(target):
 
 
 def test_lock_file_of_the_first_version_opens():
-    workload, lock = tuner.Workload("dense", m=8, n=64, k=32), ROOT / "tests/compiler/first.lock"
-    assert sources(
-        "dense", "m=8", "n=64", "k=32", "--target", "fixture-sse2-1c", "--lock", lock
-    ) != ["default"]
-    assert workload.identity() == json.loads(lock.read_text())["schedules"][0]["workload"]
+    flags = ["--target", "fixture-sse2-1c", "--lock", ROOT / "tests/compiler/first.lock", "--json"]
+    (entry,) = json.loads(succeed("build", "dense", "m=8", "n=64", "k=32", *flags))
+    assert entry["schedule"]["config"]["rows"] == 3
 
 
 @pytest.mark.parametrize(

@@ -161,6 +161,47 @@ def test_unknown_sizes_broadcast(shapes):
     assert_as_unoptimised(graph, tuner.compile(graph), *(random(*shape) for shape in shapes))
 
 
+@pytest.mark.parametrize(("other", "is_fused"), [("n", True), ("m", False)])
+def test_residual_is_fused_only_if_its_batch_cannot_broadcast(other, is_fused):
+    graph = graph_of(
+        lambda apply, x, r: apply("add", apply("dense", x, random(4, 8)), r),
+        x=["n", 8],
+        r=[other, 4],
+    )
+    assert len(optimise(graph).nodes) == (1 if is_fused else 2)
+    assert_as_unoptimised(
+        graph, tuner.compile(graph), random(3, 8), random(3 if is_fused else 1, 4)
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda apply, a, b: apply("reshape", a, to=[-1, 52]), ("?", 52)),
+        (lambda apply, a, b: apply("reshape", a, to=[[(0, 0)], -1]), ("?", 4)),
+        (lambda apply, a, b: apply("reshape", a, b, to=[[(1, 0)], -1]), ("?", "?")),
+        (lambda apply, a, b: apply("slice", a, slices=[(2000, None, 1)]), ("?", 4)),
+        (lambda apply, a, b: apply("add", a, random(5, 4)), (5, 4)),
+    ],
+)
+def test_size_is_known_only_if_no_input_can_change_it(function, expected):
+    assert graph_of(function, a=["?", 4], b=["?", 2]).outputs[0].shape == expected
+
+
+def test_split_may_leave_a_part_empty():
+    graph = graph_of(lambda apply, x: apply("split", x, at=[0, 4, 8]), x=["?", 3])
+    assert_as_unoptimised(graph, tuner.compile(graph), random(8, 3))
+
+
+def test_each_input_has_its_own_typical_sizes():
+    graph = tuner.Graph()
+    for name, sizes in (("images", [1]), ("boxes", [100, 300])):
+        graph.output(
+            graph.apply("dense", graph.input(name, ["?", 4], sizes=sizes), random(len(name), 4))
+        )
+    assert {(w.n, w.m) for w in tuner.workloads(graph)} == {(6, 1), (5, 100), (5, 300)}
+
+
 def test_sizes_that_disagree_name_both_inputs():
     graph = graph_of(
         lambda apply, a, b: apply("add", apply("relu", a), b, name="sum"),
@@ -183,6 +224,10 @@ def test_heights_and_widths_are_built_on_first_use_and_only_a_few_kept(monkeypat
     assert (len(model._specialised), len(model._plans)) == (2, 2)
     with pytest.raises(tuner.ModelError, match="x has an unknown height or width"):
         tuner.tune(graph)
+    with pytest.raises(tuner.ModelError, match="a strict build needs a typical one"):
+        tuner.compile(graph, strict=True)
+    with pytest.raises(tuner.ModelError, match="kernel spans more"):
+        tuner.tune(graph, shapes={"x": [1, 8, 1, 1]})
     assert [w.input for w in tuner.workloads(graph, shapes={"x": [2, 8, 4, 6]})] == [(2, 4, 6, 8)]
     forbid_compiling(monkeypatch)
     assert_as_unoptimised(graph, model, random(3, 8, 6, 8))

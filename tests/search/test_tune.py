@@ -129,6 +129,11 @@ def test_tuning_stops_and_says_why_when_everything_fails(target, monkeypatch, ho
     assert tuner.best(workload, target).source == "default"
 
 
+def test_time_out_too_short_for_anything_is_one_error(target):
+    with pytest.raises(tuner.TuningError, match="timeout"):
+        tuner.tune(WORKLOAD, target, trials=2, timeout=1e-6)
+
+
 def test_interrupted_run_keeps_its_trials_and_its_best(target):
     def interrupt(result):
         if result.trials == 3:

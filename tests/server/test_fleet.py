@@ -233,6 +233,7 @@ def test_plugin_op_with_two_outputs_is_tuned_by_a_worker_and_used_in_a_graph(
     server = running(Server(tmp_path, broker, flags=["--plugin", plugin]))
     api, gated = running(Api(server.url)), {"op": "gated_pair", "rows": 5, "width": 20}
     start_worker()
+    api.workers(1)
     job = api.submit(gated, trials=4)
     api.job_when(job, lambda found: "lacks the template cpu_gated_pair" in found["message"])
     worker = start_worker("--plugin", plugin)

@@ -21,7 +21,7 @@ def test_tuning_here_stores_there_and_goes_on_from_it(routes_only, database, tar
     result = [tuner.tune(DENSE, target, trials=3, db=url) for _ in range(2)][-1]
     assert tuner.best(DENSE, target, db=url) == tuner.best(DENSE, target, db=database)
     assert tuner.best(DENSE, target, db=url, strict=True).config == result.config
-    assert "differs in m (8, not 5)" in tuner.best(OTHER, target, db=url).reason
+    assert "adapted from dense m=8" in tuner.best(OTHER, target, db=url).reason
     with tuner.Log(database) as log:
         assert len({str(t.config) for t in log.latest_trials(99) if t.phase != "final"}) == 6
 

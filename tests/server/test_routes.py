@@ -23,8 +23,8 @@ def test_lookup_answers_in_order_with_reasons(api, target):
     assert add(api, trial).json() == add(api, trial).json() == {"accepted": 1}
     request = {"workloads": [DENSE | {"m": 9}, DENSE | {"name": "mine"}], "threads": 1}
     missed, found = api.post("/v1/schedules/lookup", json=request).json()["schedules"]
-    assert (missed["source"], missed["latency"]) == ("default", None)
-    assert "differs in m (8, not 9)" in missed["reason"]
+    assert (missed["source"], missed["latency"]) == ("transferred", None)
+    assert (missed["origin"]["workload"], missed["record"]) == (DENSE, None)
     assert (found["source"], found["config"], found["latency"]) == ("exact", trial.config, 1e-3)
     assert found["workload"]["name"] == "mine"
     assert len(api.read("/v1/trials")["trials"]) == len(api.read("/v1/schedules")["schedules"]) == 1

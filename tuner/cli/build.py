@@ -51,6 +51,8 @@ def build(
             **typical,
         )
         resolved, report = model.target, model.report
+        if write_lock:
+            model.write_lock(write_lock)
     else:
         scheduler = Scheduler(where, db, lock, strict, record_misses)
         resolved, report = scheduler.target, []
@@ -62,10 +64,8 @@ def build(
             report.append(
                 Entry(name, catalog.workload.op, schedule.source, schedule.reason, schedule)
             )
-    if write_lock:
-        locks.write_lock(
-            write_lock, resolved, (entry.schedule for entry in report if entry.schedule)
-        )
+        if write_lock:
+            locks.write_lock(write_lock, resolved, (e.schedule for e in report if e.schedule))
     if json:
         output.print_json([entry.to_dict() for entry in report])
     else:

@@ -1,5 +1,6 @@
 """`tuner tune`."""
 
+import warnings
 from typing import Annotated, Any
 
 import typer
@@ -40,7 +41,7 @@ def tune(
         bool | None,
         typer.Option(
             "--cold-weights/--warm-weights",
-            help="Keep only the weights out of them.  [default: cold, for a model]",
+            help="Keep only the weights out of them.  [default: cold, for a model or --missed]",
         ),
     ] = None,
     remeasure: Annotated[
@@ -81,7 +82,7 @@ def tune(
         print("[]" if json else "no build has missed a schedule for this target")
         return
     if cold_weights is None:
-        cold_weights = any(map(names_model, workload or ()))
+        cold_weights = missed or any(map(names_model, workload or ()))
     search = {
         "trials": Budget.starting_now(trials, time_limit).trials,
         "time_limit": time_limit and time_limit / len(lists),
@@ -109,7 +110,13 @@ def _missed(target: "tuner.Target", db: str | None) -> dict["tuner.Target", list
         for workload, threads in log.missed(resolve(target, log).device.name):
             if target.threads in (None, threads):
                 own = tuner.Target(target.device, threads, isa=target.isa)
-                lists.setdefault(own, []).append(tuner.Workload.from_dict(workload))
+                try:
+                    known = tuner.Workload.from_dict(workload)
+                except tuner.WorkloadError as error:
+                    problem = f"passed over a miss of {workload['op']}, which may need --plugin"
+                    warnings.warn(f"{problem}: {error}", tuner.TunerWarning, stacklevel=1)
+                else:
+                    lists.setdefault(own, []).append(known)
     return lists
 
 

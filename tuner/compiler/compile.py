@@ -39,4 +39,9 @@ def compile(
 
     scheduler = Scheduler(target, db, lock, strict, record_misses)
     cpu_target(scheduler.target)
-    return Model(graph, Signature(graph.inputs, sizes, shapes), scheduler)
+    if scheduler.lock and not sizes and not shapes:
+        sizes, shapes = scheduler.lock.sizes, scheduler.lock.shapes
+    signature = Signature(graph.inputs, sizes, shapes)
+    if strict:
+        signature.require_shapes("a strict build")
+    return Model(graph, signature, scheduler)

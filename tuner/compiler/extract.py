@@ -32,8 +32,7 @@ def workloads(
         resolved = cpu_target(resolve(target, log))
     graph = optimise(model)
     signature = Signature(graph.inputs, sizes, shapes)
-    for name in signature.unspecified():
-        raise ModelError(f"{name} has an unknown height or width; give a typical shape for it")
+    signature.require_shapes("tuning")
     found = [
         workload
         for each in typical_workloads(graph, signature, signature.typical()).values()
@@ -46,7 +45,7 @@ def workloads(
 def typical_workloads(
     graph: Graph, signature: Signature, typical: Sequence[Shapes]
 ) -> dict[Node, list[Workload]]:
-    """Those with something to compute. A typical size that the graph cannot take is passed over."""
+    """Those with something to compute. A default size that the graph cannot take is passed over."""
     found: dict[Node, list[Workload]] = {node: [] for node in graph.nodes}
     for shapes in typical:
         try:
@@ -55,7 +54,7 @@ def typical_workloads(
                 if needs_kernel(workload):
                     found[node].append(workload)
         except ModelError:
-            if signature.is_static:
+            if signature.is_static or any(signature.given.values()):
                 raise
     return found
 

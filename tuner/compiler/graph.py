@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tuner.compiler.nodes import Input, Node, Value
+from tuner.compiler.nodes import Input, Node, Value, new_unknown
 from tuner.compiler.passes.infer_shapes import output_shapes
 from tuner.core.errors import ModelError
 from tuner.core.extras import require_extra
-from tuner.core.fields import UNKNOWN, dimensions, is_list, whole_number
+from tuner.core.fields import UNKNOWN, Size, dimensions, is_list, whole_number
 
 
 class Graph:
@@ -25,6 +25,7 @@ class Graph:
         self.inputs: list[Input] = []
         self.nodes: list[Node] = []  # each after those that make its inputs
         self.outputs: list[Value] = []
+        self._named: dict[str, Size] = {}
         self._own: set[Value] = set()  # all but the constants
 
     @classmethod
@@ -56,7 +57,7 @@ class Graph:
             typical = tuple(map(whole_number, sizes))
         except ValueError as error:
             raise ModelError(f"input {name!r}: a shape or size {error}") from None
-        value = Value(name, tuple(UNKNOWN if isinstance(n, str) else n for n in named))
+        value = Value(name, tuple(map(self._size, named)))
         self.inputs.append(Input(value, named, typical, is_integer))
         self._own.add(value)
         return value
@@ -94,6 +95,11 @@ class Graph:
         """Of each value that is not a constant."""
         used = [*self.outputs, *(value for node in self.nodes for value in node.inputs)]
         return Counter(value for value in used if value.data is None)
+
+    def _size(self, size: int | str) -> Size:
+        if isinstance(size, int):
+            return size
+        return new_unknown() if size == UNKNOWN else self._named.setdefault(size, new_unknown())
 
     def _value(self, item: Any) -> Value:
         if not isinstance(item, Value):

@@ -51,7 +51,8 @@ class NodeKernel:
             for extent, usual, actual in zip(buffer.shape, typical, shape, strict=True):
                 if isinstance(extent, int) and extent != actual:
                     return None
-                ratio = max(ratio, int(usual) / int(actual), int(actual) / int(usual))
+                less, more = sorted(max(int(size), 1) for size in (usual, actual))
+                ratio = max(ratio, more / less)
         return ratio
 
 

@@ -36,6 +36,8 @@ class _Entry(BaseModel):
 class _File(_Header):
     device: DeviceModel
     threads: Threads
+    sizes: list[int] = []
+    shapes: dict[str, list[int]] = {}
     schedules: list[_Entry]
 
 
@@ -58,7 +60,7 @@ class Lock:
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is not a lock file: {error}") from None
         self.device: Device = file.device.to_device()
-        self.threads = file.threads
+        self.threads, self.sizes, self.shapes = file.threads, file.sizes, file.shapes
         self._entries = {
             schedule_key(entry.workload, self.device.name, file.threads): entry
             for entry in file.schedules
@@ -88,7 +90,10 @@ class Lock:
 
 
 def write_lock(
-    path: str | os.PathLike[str], target: ResolvedTarget, schedules: Iterable[Schedule]
+    path: str | os.PathLike[str],
+    target: ResolvedTarget,
+    schedules: Iterable[Schedule],
+    **typical: Any,
 ) -> None:
     """In a fixed order, so that it changes only where a schedule does."""
     entries: Sequence[dict[str, Any]] = [
@@ -103,7 +108,9 @@ def write_lock(
         for _, schedule in sorted({s.workload.key: s for s in schedules}.items())
     ]
     header = {"format": _FORMAT, "version": _VERSION, "device": target.device.to_dict()}
-    text = json.dumps(header | {"threads": target.threads, "schedules": entries}, indent=1)
+    text = json.dumps(
+        header | {"threads": target.threads, **typical, "schedules": entries}, indent=1
+    )
     draft = Path(f"{os.fspath(path)}.{os.getpid()}.part")
     try:
         draft.write_text(f"{text}\n")

@@ -53,7 +53,9 @@ class Model:
         """Pin the schedules in `report`."""
         from tuner.compiler.lock import write_lock
 
-        write_lock(path, self.target, (entry.schedule for entry in self._report if entry.schedule))
+        self._signature.require_shapes("a lock file")
+        schedules = (entry.schedule for entry in self._report if entry.schedule)
+        write_lock(path, self.target, schedules, **self._signature.given)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> list[Array]:
         arrays = self._signature.read(inputs, named)

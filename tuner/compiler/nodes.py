@@ -1,10 +1,19 @@
 """The parts of a graph."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
-from tuner.core.fields import Shape
+from tuner.core.fields import UNKNOWN, Shape, Size
 from tuner.core.op import Array
+
+
+class _Unknown(str):
+    __slots__ = ()
+
+
+def new_unknown() -> Size:
+    """A `"?"` of its own. Where two shapes hold the very same one, the sizes are always equal."""
+    return cast("Size", _Unknown(UNKNOWN))
 
 
 @dataclass(frozen=True, eq=False)

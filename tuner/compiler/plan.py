@@ -73,10 +73,11 @@ class Plan:
         for step in self._references:
             run_sequence(at, at := start + _SLOT_BYTES * step.after)
             results = step.op.expected(*(_view(place, arrays) for place in step.inputs))
+            given, wanted = ([item.shape for item in side] for side in (results, step.outputs))
+            if given != wanted:
+                problem = f"gives shapes {given}, and its shape function {wanted}"
+                raise CompileError(f"the reference of {step.op.name} {problem}")
             for place, result in zip(step.outputs, results, strict=True):
-                if result.shape != place.shape:
-                    problem = f"gives shape {result.shape}, and its shape function {place.shape}"
-                    raise CompileError(f"the reference of {step.op.name} {problem}")
                 _view(place, arrays)[...] = result
         run_sequence(at, start + slots.nbytes)
 

@@ -25,7 +25,7 @@ class Scheduler:
         strict: bool = False,
         record_misses: bool = False,
     ) -> None:
-        self._db, self._lock = default_address() if db is None else db, None
+        self._db, self.lock = default_address() if db is None else db, None
         self._strict, self._record_misses = strict, record_misses
         if lock is None:
             with open_log(self._db) as log:
@@ -35,10 +35,10 @@ class Scheduler:
             raise InputError("a build from a lock file takes no log, and so records no misses")
         from tuner.compiler.lock import Lock  # its models are slow to define
 
-        self._lock = Lock(lock)
+        self.lock = Lock(lock)
         given = target if isinstance(target, Target) else Target(target)
-        if given.device == self._lock.device.name:
-            given = Target(self._lock.device, given.threads or self._lock.threads)
+        if given.device == self.lock.device.name:
+            given = Target(self.lock.device, given.threads or self.lock.threads)
         self.target = resolve(given)
 
     def choose(self, workloads: Iterable[Workload]) -> dict[Workload, Choice]:
@@ -58,8 +58,8 @@ class Scheduler:
             if catalog.space.size == 1
         }
         tunable = [catalog for catalog in catalogs if catalog not in schedules]
-        if self._lock:
-            schedules |= {catalog: self._lock.schedule(catalog) for catalog in tunable}
+        if self.lock:
+            schedules |= {catalog: self.lock.schedule(catalog) for catalog in tunable}
             insist(schedules.values() if self._strict else ())
         elif tunable:
             with open_log(self._db) as log:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tuner.compiler.nodes import Input, Value
-from tuner.core.errors import ArrayError, InputError, suggest
+from tuner.core.errors import ArrayError, InputError, ModelError, suggest
 from tuner.core.fields import UNKNOWN, Dims, dimensions
 from tuner.core.op import Array
 from tuner.core.workload import DEFAULT_SIZES
@@ -32,18 +32,20 @@ class Signature:
         self._inputs = inputs
         self.names = tuple(item.value.name for item in inputs)
         try:
-            listed = dimensions(
-                [n for item in inputs for n in item.sizes] if sizes is None else sizes
-            )
+            self._sizes = sorted(set(dimensions(() if sizes is None else sizes)))
             self._given = {name: dimensions(shape) for name, shape in (shapes or {}).items()}
         except ValueError as error:
             raise InputError(f"each typical size {error}") from None
-        if 0 in listed:
+        if 0 in self._sizes:
             raise InputError("each typical size must be at least 1")
         for name in self._given.keys() - self.names:
             raise InputError(f"the model has no input {name!r}; {suggest(name, self.names)}")
         self._check(self._given)
-        self._sizes = sorted(set(listed))
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """What the caller said is typical."""
+        return {"sizes": self._sizes, "shapes": self._given}
 
     @property
     def is_static(self) -> bool:
@@ -62,13 +64,29 @@ class Signature:
         given = dict(zip(self.names, like, strict=True)) if like else self._given
         if self.unspecified(given):
             return ()
-        # A batch in a shape that the caller gave is typical, unless sizes were given too.
-        own = {} if self._sizes else self._given
-        typical = (
-            tuple(_filled(item, size, given.get(name), own.get(name)) for name, item in self._items)
-            for size in self._sizes or DEFAULT_SIZES
-        )
-        return tuple(dict.fromkeys(typical))
+        # An input's own sizes, or a shape given for it, hold for the same unknown in any other.
+        own = {
+            id(n): [self._given[name][axis]] if name in self._given else item.sizes
+            for name, item in self._items
+            for axis, n in enumerate(item.value.shape)
+            if n == UNKNOWN and (item.sizes or name in self._given) and not self._sizes
+        }
+        others = self._sizes or DEFAULT_SIZES
+
+        def filled(name: str, item: Input, turn: int) -> Dims:
+            lists = (
+                [n] if isinstance(n, int) else own.get(id(n), others) for n in item.value.shape
+            )
+            shape = tuple(sizes[min(turn, len(sizes) - 1)] for sizes in lists)
+            return (shape[0], *given[name][1:]) if name in given and _specialised(item) else shape
+
+        turns = range(max(map(len, [others, *own.values()])))
+        return tuple(dict.fromkeys(tuple(filled(*i, turn) for i in self._items) for turn in turns))
+
+    def require_shapes(self, purpose: str) -> None:
+        for name in self.unspecified():
+            advice = f"{purpose} needs a typical one, as `shapes` or --shape"
+            raise ModelError(f"{name} has an unknown height or width; {advice}")
 
     def unspecified(self, given: Mapping[str, Dims] | None = None) -> list[str]:
         """The inputs whose specialised sizes are not known."""
@@ -101,11 +119,6 @@ class Signature:
 
 def _specialised(item: Input) -> tuple[Any, ...]:
     return item.value.shape[1:] if len(item.value.shape) >= _IMAGE_RANK else ()
-
-
-def _filled(item: Input, size: int, like: Dims | None, own: Dims | None) -> Dims:
-    shape = own or tuple(n if isinstance(n, int) else size for n in item.value.shape)
-    return (shape[0], *like[1:]) if like and _specialised(item) else shape
 
 
 def _read(item: Input, given: Any) -> Array:

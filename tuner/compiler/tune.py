@@ -1,29 +1,73 @@
 """`tuner.tune`, for workloads and for whole models."""
 
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, Concatenate, ParamSpec
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from tuner.compiler.extract import workloads
 from tuner.compiler.optimise import is_model
-from tuner.search import tune as search
-
-Arguments = ParamSpec("Arguments")
-
-
-def _taking_models(
-    tune: Callable[Concatenate[Any, Arguments], Any],
-) -> Callable[Concatenate[Any, Arguments], Any]:
-    @wraps(tune)
-    def tune_any(workload: Any, /, *arguments: Any, **options: Any) -> Any:
-        if not is_model(workload):
-            return tune(workload, *arguments, **options)
-        target = arguments[0] if arguments else options.get("target", "cpu")
-        options.setdefault("cold_cache", "weights")
-        results = tune(workloads(workload, target, db=options.get("db")), *arguments, **options)
-        return list({result.workload: result for result in results}.values())
-
-    return tune_any
+from tuner.core.errors import InputError
+from tuner.core.target import TargetLike
+from tuner.core.trial import Cold
+from tuner.core.workload import as_workload
+from tuner.logs import LogLike
+from tuner.measure.local import LocalMeasurer
+from tuner.search.budget import Budget, check_seconds
+from tuner.search.loop import Options
+from tuner.search.tune import Progress, tune_workloads
 
 
-tune = _taking_models(search.tune)
+def tune(
+    workload: Any,
+    target: TargetLike = "cpu",
+    *,
+    trials: int | None = None,
+    time_limit: float | None = None,
+    seed: int = 0,
+    db: LogLike = None,
+    strategy: str = "xgboost",
+    timeout: float | None = None,
+    cold_cache: Cold | None = None,
+    remeasure: bool = False,
+    progress: Progress | None = None,
+    sizes: Sequence[int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> Any:
+    """Search for the fastest kernel, and log every trial.
+
+    Returns a `Result`; or a list of them, in order, for a list of workloads. A workload with a
+    run-time size stands for the list of its typical sizes. A `Graph` or an ONNX model stands for
+    its `tuner.workloads` at `sizes` and `shapes`, and gives one result for each distinct one.
+
+    `trials` is for each workload and `time_limit`, in seconds, for the whole call; with neither,
+    each workload gets 200 trials. Time goes where latency times uses can still fall most, and a
+    workload has as many uses as it is listed. `timeout` is the seconds that one candidate may take.
+    With `cold_cache`, the caches (a GPU's L2) are emptied before each timed call; with
+    `cold_cache="weights"`, a model's default, only the weights are out of them. With `remeasure`,
+    the log's times for these workloads are doubted, and its fastest configs are timed again.
+    `progress` is called with a workload's result whenever that changes.
+    """
+    budget, is_whole = Budget.starting_now(trials, time_limit), is_model(workload)
+    if not is_whole and (sizes or shapes):
+        raise InputError("sizes and shapes are for a model; a workload has its own `sizes`")
+    if timeout is not None:
+        check_seconds("timeout", timeout)
+    if cold_cache not in (None, False, True, "weights"):
+        raise InputError(f'cold_cache must be True, False or "weights", not {cold_cache!r}')
+    if cold_cache is None:
+        cold_cache = "weights" if is_whole else False
+    is_list = is_whole or (
+        isinstance(workload, Iterable) and not isinstance(workload, Mapping | str)
+    )
+    items = workloads(workload, target, sizes=sizes, shapes=shapes, db=db) if is_whole else workload
+    given = [as_workload(item) for item in (items if is_list else [items])]
+    listed = [typical for item in given for typical in item.typical()]
+    measurer = LocalMeasurer(uuid.uuid4().hex, timeout, cold_cache)
+    results = tune_workloads(
+        listed, target, db, budget, measurer, Options(strategy, seed, remeasure), progress
+    )
+    if is_whole:
+        return list(results.values())
+    return (
+        [results[item] for item in listed] if is_list or given[0].is_dynamic else results[listed[0]]
+    )

@@ -213,7 +213,8 @@ class TuningLoop:
         fastest = [t.config for t in ranked if t.phase != Phase.DUPLICATE][: self._finalists]
         # The default wins a tie.
         finalists = _distinct([self._catalog.default, *self._favourites, *fastest])
-        finals = self._measurer.compare(self._catalog, finalists, self._final_seconds)
+        seconds = self._final_seconds if len(finalists) > 1 else 1e-3
+        finals = self._measurer.compare(self._catalog, finalists, seconds)
         self._log.settle(finals, default=finals[0])
         if self._measurer.logs_trials:
             self._recall()  # to count those that were under way when time ran out

@@ -170,6 +170,8 @@ def _mean(s: Site) -> Any:
 
 def _split(s: Site) -> Any:
     if lengths := s.get("split", None, 1):
+        if s[0].shape[s.get("axis", 0)] not in ("?", sum(lengths)):
+            raise ValueError(f"the lengths {lengths} do not add up to the axis")
         return s.apply("split", s[0], at=[*accumulate(lengths[:-1])], axis=s.get("axis"))
     return s.apply("split", s[0], parts=s.outputs, axis=s.get("axis"))
 

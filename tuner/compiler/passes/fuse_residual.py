@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tuner.compiler.nodes import Node
 from tuner.compiler.passes.rewriting import attribute, channel_axis, is_linear, other_operand
+from tuner.core.fields import UNKNOWN
 
 
 def fuse_residual(first: Node, second: Node) -> Node | None:
@@ -11,6 +12,8 @@ def fuse_residual(first: Node, second: Node) -> Node | None:
         return None
     residual, shape = other_operand(second, first.output), first.output.shape
     if residual.shape != shape or channel_axis(first) != len(shape) - 1:
+        return None
+    if shape[0] == UNKNOWN and residual.shape[0] is not shape[0]:  # one batch might broadcast
         return None
     attributes = {"residual": True, "activation": attribute(second, "activation")}
     return replace(

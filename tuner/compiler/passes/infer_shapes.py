@@ -1,21 +1,24 @@
 """Shape inference. An op's shape function sees only known sizes, so that is all it must handle.
 
-To find which of its outputs' sizes are unknown, it is run with several values for those of its
-inputs; a size that changes is unknown. A call runs it again, on the real sizes.
+To find which of its outputs' sizes are unknown, it is run with many values for those of its inputs.
+A size that changes is unknown; one that always follows an input's is that same unknown. A call runs
+the function again, on the real sizes, and checks what was inferred.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from numbers import Integral
 from typing import Any
 
-from tuner.compiler.nodes import Node, Value
+from tuner.compiler.nodes import Node, Value, new_unknown
 from tuner.core.errors import ModelError
 from tuner.core.fields import UNKNOWN, Dims, Shape
 from tuner.core.registry import find_op
 from tuner.core.workload import Workload
 
 # With many factors, for reshapes and strides; and small, for what is cut off at a length.
-_PROBES = (1680, 840, 96, 2, 1)
+_PROBES = (1680, 96, 7, 2, 1)
+_PIECEWISE = ("slice", "split", "reshape")
 
 
 def workload_of(node: Node, shapes: Sequence[Dims]) -> Workload:
@@ -35,19 +38,32 @@ def workload_of(node: Node, shapes: Sequence[Dims]) -> Workload:
 
 
 def output_shapes(node: Node) -> list[Shape]:
-    shapes, found = [value.shape for value in node.inputs], []
-    if not any(UNKNOWN in shape for shape in shapes):
-        return list(workload_of(node, _filled(shapes, 0)).fields.outputs().values())
+    shapes = [value.shape for value in node.inputs]
+    unknowns = {id(n): n for shape in shapes for n in shape if not isinstance(n, int)}
+    if not unknowns:
+        return list(workload_of(node, _filled(shapes, {})).fields.outputs().values())
     _check_channels(node)
-    beside = {extent for shape in shapes for extent in shape if isinstance(extent, int)}
-    for probe in dict.fromkeys([*_PROBES, *sorted(beside), *_hints(node.attributes)]):
-        with suppress(ModelError):
-            found.append(workload_of(node, _filled(shapes, probe)).fields.outputs().values())
-    if not found:
-        workload_of(node, _filled(shapes, _PROBES[-2]))  # for its error
+
+    fits: dict[tuple[int, ...], list[Shape]] = {}
+
+    def attempt(probes: Iterable[int]) -> None:
+        for sizes in {sizes for probe in probes for sizes in _patterns(probe, len(unknowns))}:
+            with suppress(ModelError):
+                filled = _filled(shapes, dict(zip(unknowns, sizes, strict=True)))
+                fits[sizes] = list(workload_of(node, filled).fields.outputs().values())
+
+    attempt(_PROBES)
+    if len(fits) < len(_PROBES) or node.op in _PIECEWISE:
+        attempt(times * n for n in _numbers([shapes, node.attributes]) for times in (1, 2, 3))
+    if not fits:
+        workload_of(node, _filled(shapes, dict.fromkeys(unknowns, 96)))  # for its error
+    given = dict(zip(zip(*fits, strict=True), unknowns.values(), strict=True))
     return [
-        tuple(sizes[0] if len(set(sizes)) == 1 else UNKNOWN for sizes in zip(*tried, strict=True))
-        for tried in zip(*found, strict=True)
+        tuple(
+            sizes[0] if len(set(sizes)) == 1 else given.setdefault(sizes, new_unknown())
+            for sizes in zip(*tried, strict=True)
+        )
+        for tried in zip(*fits.values(), strict=True)
     ]
 
 
@@ -66,7 +82,12 @@ def workloads_at(nodes: Sequence[Node], inputs: Mapping[Value, Dims]) -> dict[No
             raise ModelError(
                 f"{error}; from {describe(unknown, [inputs[v] for v in unknown])}"
             ) from None
-        shapes.update(zip(node.outputs, workloads[node].fields.outputs().values(), strict=True))
+        for value, shape in zip(
+            node.outputs, workloads[node].fields.outputs().values(), strict=True
+        ):
+            if any(n not in (UNKNOWN, real) for n, real in zip(value.shape, shape, strict=True)):
+                raise ModelError(f"{node} gives shape {shape}, and was compiled for {value.shape}")
+            shapes[value] = shape
     return workloads
 
 
@@ -82,16 +103,21 @@ def _check_channels(node: Node) -> None:
         raise ModelError(f"{node} must know its channels, but {x.name} has shape {shape}")
 
 
-def _hints(attributes: Mapping[str, Any]) -> list[int]:
-    """Sizes that the attributes suggest, such as the place of a last cut."""
-    items = (
-        item for v in attributes.values() for item in (v if isinstance(v, list | tuple) else [v])
-    )
-    return [item + more for item in items if isinstance(item, int) and item > 2 for more in (0, 1)]
+def _patterns(probe: int, count: int) -> set[tuple[int, ...]]:
+    """Values for so many unknowns: all equal, all different, and each alone above 1."""
+    alone = {tuple(probe if n == own else 1 for n in range(count)) for own in range(count)}
+    return {(probe,) * count, tuple(probe * (n + 1) for n in range(count)), *alone}
 
 
-def _filled(shapes: Sequence[Shape], size: int) -> list[Dims]:
-    return [tuple(n if isinstance(n, int) else size for n in shape) for shape in shapes]
+def _numbers(item: Any) -> set[int]:
+    """Sizes that a node suggests, such as those it must broadcast with, or where it cuts."""
+    if isinstance(item, dict | list | tuple):
+        return set().union(*map(_numbers, item.values() if isinstance(item, dict) else item))
+    return {abs(int(item))} - {0} if isinstance(item, Integral) else set()
+
+
+def _filled(shapes: Sequence[Shape], sizes: Mapping[int, int]) -> list[Dims]:
+    return [tuple(n if isinstance(n, int) else sizes[id(n)] for n in shape) for shape in shapes]
 
 
 def _sources(nodes: Sequence[Node], node: Node, inputs: Mapping[Value, Dims]) -> list[Value]:

@@ -5,6 +5,7 @@ python -m benchmarks.convergence benchmarks/workloads/{adaptive_pool,conv2d,dens
 
 import argparse
 import statistics
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,10 +31,13 @@ class Run:
     """One tuning into `db`, and the config that led it after each trial."""
 
     def __init__(self, workload: tuner.Workload, db: Path, **budget: Any) -> None:
+        self._default = Catalog(workload, _TARGET).default
         self._leaders: dict[int, tuner.Config] = {}
         self.result = tuner.tune(workload, _TARGET, db=db, progress=self._note, **budget)
         with tuner.Log(db) as log:
             self.trials = log.trials(key_for(workload, _TARGET))
+        for trial in (trial for trial in self.trials if trial.latency is None):
+            print(f"{workload}: {trial.status}: {trial.message}", file=sys.stderr)
 
     def leader(self, trials: int) -> tuner.Config:
         return self._leaders[min(trials, self.result.trials)]
@@ -43,7 +47,7 @@ class Run:
         return sum(t.phase in (Phase.SEARCH, Phase.CUT_SHORT) for t in self.trials if t.latency)
 
     def _note(self, result: tuner.Result) -> None:
-        self._leaders.setdefault(result.trials, result.config)
+        self._leaders.setdefault(result.trials, result.config or self._default)
 
 
 def long_search(workload: tuner.Workload, folder: Path) -> tuner.Config:

@@ -18,7 +18,7 @@ _MOBILENET = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96
 _MOBILENET_END = ((6, 160, 3, 2), (6, 320, 1, 1))
 
 
-class _Residual(nn.Module):
+class Residual(nn.Module):
     def __init__(self, body: nn.Module, shortcut: nn.Module, last: nn.Module) -> None:
         super().__init__()
         self.body, self.shortcut, self.last = body, shortcut, last
@@ -51,9 +51,9 @@ def _classifier(layers: list[nn.Module], width: int) -> nn.Module:
     ).eval()
 
 
-def resnext50() -> nn.Module:
+def resnext50(depths: tuple[int, ...] = (3, 4, 6, 3)) -> nn.Module:
     layers, inputs = [_conv(3, 64, 7, 2, then=nn.ReLU), nn.MaxPool2d(3, 2, 1)], 64
-    for stage, blocks in enumerate((3, 4, 6, 3)):
+    for stage, blocks in enumerate(depths):
         width = 128 << stage
         for block in range(blocks):
             stride = 2 if stage and not block else 1
@@ -63,7 +63,7 @@ def resnext50() -> nn.Module:
                 _conv(width, 2 * width, 1),
             )
             shortcut = nn.Identity() if block else _conv(inputs, 2 * width, 1, stride)
-            layers.append(_Residual(body, shortcut, nn.ReLU()))
+            layers.append(Residual(body, shortcut, nn.ReLU()))
             inputs = 2 * width
     return _classifier(layers, inputs)
 
@@ -78,7 +78,7 @@ def mobilenet_v2() -> nn.Module:
                 _conv(width, width, 3, 1 if block else stride, width, nn.ReLU6),
                 _conv(width, outputs, 1),
             )
-            layers.append(_Residual(body, nn.Identity(), nn.Identity()) if block else body)
+            layers.append(Residual(body, nn.Identity(), nn.Identity()) if block else body)
             inputs = outputs
     return _classifier([*layers, _conv(inputs, 1280, 1, then=nn.ReLU6)], 1280)
 

@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from tuner.codegen.builder import Builder as Builder
     from tuner.compiler.build import build as build
     from tuner.compiler.compile import compile as compile
+    from tuner.compiler.export.library import export as export
     from tuner.compiler.extract import workloads as workloads
+    from tuner.compiler.from_torch.report import torch_report as torch_report
     from tuner.compiler.graph import Graph as Graph
     from tuner.compiler.lookup import best as best
     from tuner.compiler.model import Model as Model
@@ -52,6 +54,8 @@ _EXPORTS = {
     "codegen.builder": "Builder",
     "compiler.build": "build",
     "compiler.compile": "compile",
+    "compiler.export.library": "export",
+    "compiler.from_torch.report": "torch_report",
     "compiler.extract": "workloads",
     "compiler.graph": "Graph",
     "compiler.lookup": "best",

@@ -1,7 +1,7 @@
 """`tuner build`."""
 
 from collections import Counter
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,10 +10,22 @@ from tuner.cli import options
 
 if TYPE_CHECKING:
     from tuner.compiler.report import Entry
+    from tuner.core.target import ResolvedTarget
 
 
 def build(
     workload: options.Workloads,
+    folder: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="DIR", help="Write a C library here.")
+    ] = None,
+    prefix: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Of its files and symbols.  [default: its name]"),
+    ] = None,
+    cc: Annotated[
+        str | None,
+        typer.Option(metavar="COMMAND", help="Links it, or `none`.  [default: $CC, else cc]"),
+    ] = None,
     target: options.Target = "cpu",
     threads: options.Threads = None,
     isa: options.Isa = None,
@@ -35,41 +47,57 @@ def build(
     from tuner.cli import output
     from tuner.cli.workloads import names_model, parse_typical, read_workloads
     from tuner.compiler import lock as locks
+
+    where, typical = tuner.Target(target, threads, isa=isa), parse_typical(sizes, shape)
+    sources: dict[str, Any] = {
+        "db": db,
+        "lock": lock,
+        "strict": strict,
+        "record_misses": record_misses,
+    }
+    is_model, files = len(workload) == 1 and names_model(workload[0]), []
+    if folder is None and (prefix or cc):
+        raise tuner.InputError("--prefix and --cc need -o")
+    if folder is not None:
+        given: list[Any] = workload if is_model else read_workloads(workload, **typical)
+        source, *others = given
+        if others or sizes:
+            raise tuner.InputError("a library holds one workload or one model, at one --shape")
+        library = tuner.export(
+            source, folder, where, prefix=prefix, cc=cc, shapes=typical["shapes"], **sources
+        )
+        resolved, report, files = library.target, library.report, library.files
+    elif is_model:
+        model = tuner.compile(workload[0], where, **sources, **typical)
+        resolved, report = model.target, model.report
+    else:
+        resolved, report = _build_workloads(read_workloads(workload, **typical), where, sources)
+
+    if write_lock and is_model and folder is None:
+        model.write_lock(write_lock)
+    elif write_lock:
+        locks.write_lock(write_lock, resolved, (e.schedule for e in report if e.schedule))
+    if json:
+        output.print_json([entry.to_dict() for entry in report])
+        return
+    _print_report(report, resolved)
+    for path in files:
+        output.console().print(output.plain(f"wrote {path}"), soft_wrap=True)
+
+
+def _build_workloads(
+    workloads: list["tuner.Workload"], target: "tuner.Target", sources: dict[str, Any]
+) -> tuple["ResolvedTarget", list["Entry"]]:
     from tuner.compiler.report import Entry
     from tuner.compiler.scheduler import Scheduler
     from tuner.templates.catalog import Catalog
 
-    where, typical = tuner.Target(target, threads, isa=isa), parse_typical(sizes, shape)
-    if len(workload) == 1 and names_model(workload[0]):
-        model = tuner.compile(
-            workload[0],
-            where,
-            db=db,
-            lock=lock,
-            strict=strict,
-            record_misses=record_misses,
-            **typical,
-        )
-        resolved, report = model.target, model.report
-        if write_lock:
-            model.write_lock(write_lock)
-    else:
-        scheduler = Scheduler(where, db, lock, strict, record_misses)
-        resolved, report = scheduler.target, []
-        listed = read_workloads(workload, resolved, **typical)
-        catalogs = [Catalog(w, resolved) for item in listed for w in item.typical()]
-        for catalog, schedule in scheduler.choose(c.workload for c in catalogs).values():
-            catalog.program(schedule.config)
-            name = str(catalog.workload)
-            report.append(
-                Entry(name, catalog.workload.op, schedule.source, schedule.reason, schedule)
-            )
-        if write_lock:
-            locks.write_lock(write_lock, resolved, (e.schedule for e in report if e.schedule))
-    if json:
-        output.print_json([entry.to_dict() for entry in report])
-    else:
-        _print_report(report, resolved)
+    scheduler, report = Scheduler(target, **sources), []
+    catalogs = [Catalog(w, scheduler.target) for item in workloads for w in item.typical()]
+    for workload, (catalog, s) in scheduler.choose(c.workload for c in catalogs).items():
+        catalog.program(s.config)
+        report.append(Entry(str(workload), workload.op, s.source, s.reason, s))
+    return scheduler.target, report
 
 
 def _print_report(report: list["Entry"], target: "tuner.Target") -> None:

@@ -1,11 +1,9 @@
 """Arguments and flags that several commands share."""
 
-import re
 from typing import Annotated
 
 import typer
 
-from tuner.core.errors import InputError
 from tuner.core.plugins import load_plugin
 
 _WORKLOAD_HELP = "An op and its fields, as in `dense m=128 n=768 k=768`, or a JSON or ONNX file."
@@ -78,14 +76,3 @@ Plugins = Annotated[
         help="A module or .py file with ops and templates.",
     ),
 ]
-
-_UNITS = {"ms": 1e-3, "s": 1.0, "": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
-
-
-def parse_duration(flag: str, text: str | None) -> float | None:
-    if text is None:
-        return None
-    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", text.lower())
-    if not match or match[2] not in _UNITS or float(match[1]) == 0:
-        raise InputError(f"{flag} must be a time such as 30s, 2m or 1h, not {text!r}")
-    return float(match[1]) * _UNITS[match[2]]

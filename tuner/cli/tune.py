@@ -7,6 +7,7 @@ import typer
 
 import tuner
 from tuner.cli import jobs, options
+from tuner.core.durations import parse_duration
 
 
 def tune(
@@ -72,7 +73,7 @@ def tune(
         raise tuner.InputError("with --server, the service has the log and sets the time-out")
     where, time_limit = (
         tuner.Target(target, threads, isa=isa),
-        options.parse_duration("--time", time),
+        parse_duration("--time", time),
     )
     if workload:
         lists = {
@@ -92,7 +93,7 @@ def tune(
         "remeasure": remeasure,
     }
     if server is None:
-        search["timeout"] = options.parse_duration("--timeout", timeout)
+        search["timeout"] = parse_duration("--timeout", timeout)
         single = bool(workload and is_single(workload, lists[where][0].typical()))
         _tune_here(lists, search, db, json, single)
         return

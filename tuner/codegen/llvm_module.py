@@ -10,7 +10,7 @@ program's order, then each run-time size.
 A stage forks with `GOMP_parallel`, which the GNU, LLVM and Intel OpenMP runtimes all export.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from tuner.codegen.expressions import INDEX, Var, as_expr
@@ -128,6 +128,20 @@ def print_apart(program: Program, isa: InstructionSet, parallel: bool) -> tuple[
     return _print(program, isa, parallel, True, []), *packers
 
 
+def print_internal(programs: Mapping[str, Program], isa: InstructionSet, parallel: bool) -> str:
+    """The start of a module: each program as `NAME`, and its packers as `NAME.pack_INPUT`."""
+    functions, declarations = [_FORK * parallel], set[str]()
+    for name, program in programs.items():
+        printer = _ModulePrinter(program, isa, parallel, linkage="internal ")
+        printer.entry_point(name, program.stages, program.run_buffers)
+        for packer in program.packers:
+            buffers = [packer.source, packer.packed]
+            printer.entry_point(f"{name}.{pack_symbol(packer)}", packer.stages, buffers)
+        functions += printer.functions
+        declarations |= printer.declarations
+    return "\n".join([*functions, *sorted(declarations), ""])
+
+
 def _print(
     program: Program, isa: InstructionSet, parallel: bool, runs: bool, packers: Sequence[Packer]
 ) -> str:
@@ -142,7 +156,10 @@ def _print(
 
 
 class _ModulePrinter:
-    def __init__(self, program: Program, isa: InstructionSet, parallel: bool) -> None:
+    def __init__(
+        self, program: Program, isa: InstructionSet, parallel: bool, linkage: str = ""
+    ) -> None:
+        self._linkage = linkage
         self.functions: list[str] = []
         self.declarations = set(_OPENMP_DECLARATIONS if parallel else ())
         self._program = program
@@ -158,7 +175,7 @@ class _ModulePrinter:
                 calls.append(f"  call void @fork(ptr @{stage_name}, ptr %table)")
             else:
                 calls.append(f"  call void @{stage_name}(ptr %table, i64 0, i64 0, i64 1)")
-        self._define(f"void @{name}(ptr %table)", calls)
+        self._define(f"{self._linkage}void @{name}(ptr %table)", calls)
 
     def _piece(self, name: str, stage: Stage, buffers: Sequence[Buffer]) -> None:
         """Runs one of so many equal pieces of a stage's tasks."""

@@ -25,6 +25,9 @@ from tuner.runtime.cpu.memory import (
 from tuner.runtime.cpu.module import CpuModule
 from tuner.templates.catalog import Catalog
 
+# Models share code: a transformer's layers, or one model before and after its weights change.
+_modules: WeakValueDictionary[Hashable, CpuModule] = WeakValueDictionary()
+
 
 @dataclass(frozen=True)
 class NodeKernel:
@@ -64,7 +67,6 @@ class Kernels:
 
     def __init__(self, scheduler: Scheduler, is_built_once: bool) -> None:
         self._scheduler, self._is_built_once = scheduler, is_built_once
-        self._modules: WeakValueDictionary[Hashable, CpuModule] = WeakValueDictionary()
         self._constants: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
 
     def build(self, wanted: Mapping[Node, Sequence[Workload]]) -> dict[Node, list[NodeKernel]]:
@@ -112,10 +114,10 @@ class Kernels:
                 ("out", op.outputs(), node.outputs),
             )
         ]
-        key = catalog.workload, repr(schedule.config), repr(sides)
-        if (module := self._modules.get(key)) is None:
+        key = catalog.workload, catalog.target, repr(schedule.config), repr(sides)
+        if (module := _modules.get(key)) is None:
             program = catalog.write(Builder(*sides), schedule.config)
-            module = self._modules[key] = CpuModule(program, catalog.target)
+            module = _modules[key] = CpuModule(program, catalog.target)
         return module
 
     def _aligned(self, value: Value, data: Array) -> Array:

@@ -93,7 +93,7 @@ def write_lock(
     path: str | os.PathLike[str],
     target: ResolvedTarget,
     schedules: Iterable[Schedule],
-    **typical: Any,
+    **more: Any,
 ) -> None:
     """In a fixed order, so that it changes only where a schedule does."""
     entries: Sequence[dict[str, Any]] = [
@@ -108,9 +108,7 @@ def write_lock(
         for _, schedule in sorted({s.workload.key: s for s in schedules}.items())
     ]
     header = {"format": _FORMAT, "version": _VERSION, "device": target.device.to_dict()}
-    text = json.dumps(
-        header | {"threads": target.threads, **typical, "schedules": entries}, indent=1
-    )
+    text = json.dumps(header | {"threads": target.threads, **more, "schedules": entries}, indent=1)
     draft = Path(f"{os.fspath(path)}.{os.getpid()}.part")
     try:
         draft.write_text(f"{text}\n")

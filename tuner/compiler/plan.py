@@ -1,15 +1,15 @@
-"""How a model runs at one set of input shapes: where each tensor lies, and each step's table."""
+"""How a model runs at one set of input shapes: its steps, each with its table."""
 
-import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tuner.codegen.program import Buffer
 from tuner.compiler.graph import Graph
 from tuner.compiler.kernels import NodeKernel, shapes_of
+from tuner.compiler.layout import Layout
 from tuner.compiler.nodes import Node, Value
-from tuner.compiler.passes.plan_memory import Lifetime, plan_memory
 from tuner.core.errors import CompileError
 from tuner.core.fields import Dims
 from tuner.core.op import Array, Op
@@ -20,7 +20,7 @@ from tuner.runtime.cpu.sequence import run_sequence
 
 # A slot is an offset from a base that each call supplies: these, the inputs, then the outputs.
 _ABSOLUTE, _THREADS, _ARENA, _ARRAYS = range(4)
-_FLOAT_BYTES, _SLOT_BYTES = 4, 8
+_SLOT_BYTES = 8
 
 
 class _Place(NamedTuple):
@@ -53,14 +53,17 @@ class Plan:
         self._threads = max((kernel.module.threads for kernel in self._kernels), default=1)
         self._references: list[_Reference] = []
         self._slots: list[tuple[int, int]] = []
-        layout = _Layout(graph, inputs, workloads, kernels)
-        self.arena_bytes, self._owned = layout.arena_bytes, layout.owned
-        self._outputs = [layout.place(value) for value in graph.outputs]
+        working = {node: _working_memory(kernels[node], workloads[node]) for node in kernels}
+        self._layout = layout = Layout(graph, inputs, workloads, working)
+        self._base_of = {value: n for n, value in enumerate([*inputs, *layout.owned], _ARRAYS)}
+        self.arena_bytes = layout.arena_bytes
+        self._owned = [layout.place(value).shape for value in layout.owned]
+        self._outputs = list(map(self._place, graph.outputs))
         for node, workload in workloads.items():
             if node in kernels:
-                self._add_kernel(node, kernels[node], workload, layout)
+                self._add_kernel(node, kernels[node], workload)
             elif not (workload.fields.is_view or workload.is_empty):
-                sides = (list(map(layout.place, side)) for side in (node.inputs, node.outputs))
+                sides = (list(map(self._place, side)) for side in (node.inputs, node.outputs))
                 self._references.append(_Reference(len(self._slots), workload.fields, *sides))
         self._bases, self._offsets = np.array(self._slots, np.int64).reshape(-1, 2).T.copy()
         del self._slots
@@ -90,9 +93,13 @@ class Plan:
             own.discard(place.base)
         return outputs
 
-    def _add_kernel(
-        self, node: Node, kernel: NodeKernel, workload: Workload, layout: "_Layout"
-    ) -> None:
+    def _place(self, value: Value) -> _Place:
+        owner, offset, shape = self._layout.place(value)
+        if owner and owner.data is not None:
+            return _Place(_ABSOLUTE, address_of(owner.data), shape, owner.data)
+        return _Place(self._base_of[owner] if owner else _ARENA, offset, shape)
+
+    def _add_kernel(self, node: Node, kernel: NodeKernel, workload: Workload) -> None:
         module, program = kernel.module, kernel.module.program
         table, sizes = [(_THREADS, 0)], _sizes(kernel, workload)
         values = dict(zip(kernel.tensors, (*node.inputs, *node.outputs), strict=True))
@@ -100,9 +107,9 @@ class Plan:
             if buffer in kernel.constants:
                 table.append((_ABSOLUTE, address_of(kernel.constants[buffer])))
             elif buffer not in values:
-                table.append((_ARENA, layout.offsets[node, buffer]))
+                table.append((_ARENA, self._layout.working_offset(node, buffer)))
             elif values[buffer].data is None:
-                table.append(layout.place(values[buffer])[:2])
+                table.append(self._place(values[buffer])[:2])
             else:  # it has been packed
                 table.append((_ABSOLUTE, 0))
         table += [(_ABSOLUTE, sizes[size]) for size in program.sizes]
@@ -111,52 +118,14 @@ class Plan:
             self._slots += [(_ABSOLUTE, address), (_ABSOLUTE, len(table)), *table]
 
 
-class _Layout:
-    """A view lies where its source does. An output has an array of its own, and the rest, with
-    the kernels' working memory, share the arena."""
-
-    def __init__(
-        self,
-        graph: Graph,
-        inputs: Mapping[Value, Dims],
-        workloads: Mapping[Node, Workload],
-        kernels: Mapping[Node, NodeKernel],
-    ) -> None:
-        self._shapes: dict[Value, Any] = dict(inputs)
-        self._roots: dict[Value, Value] = {}
-        lifetimes: dict[Hashable, Lifetime] = {}
-        for step, (node, workload) in enumerate(workloads.items()):
-            self._shapes.update(zip(node.outputs, workload.fields.outputs().values(), strict=True))
-            if workload.fields.is_view:
-                self._roots[node.output] = self._root(node.inputs[0])
-                continue
-            for root in map(self._root, node.inputs):
-                if root in lifetimes:
-                    lifetimes[root] = lifetimes[root]._replace(last=step)
-            born: dict[Hashable, Sequence[int]] = {v: self._shapes[v] for v in node.outputs}
-            if kernel := kernels.get(node):
-                sizes = _sizes(kernel, workload)
-                for buffer in kernel.module.program.buffers:
-                    if buffer.role in ("scratch", "packed") and buffer not in kernel.constants:
-                        born[node, buffer] = [sizes.get(extent, extent) for extent in buffer.shape]
-            for key, shape in born.items():
-                lifetimes[key] = Lifetime(_FLOAT_BYTES * math.prod(shape), step, step)
-
-        owned = [root for root in map(self._root, graph.outputs) if lifetimes.pop(root, None)]
-        self.owned: list[Dims] = [self._shapes[root] for root in owned]
-        self._bases = {value: base for base, value in enumerate([*inputs, *owned], start=_ARRAYS)}
-        self.offsets, self.arena_bytes = plan_memory(lifetimes)
-
-    def place(self, value: Value) -> _Place:
-        root, shape = self._root(value), self._shapes.get(value, value.shape)
-        if root.data is not None:
-            return _Place(_ABSOLUTE, address_of(root.data), shape, root.data)
-        if root in self._bases:
-            return _Place(self._bases[root], 0, shape)
-        return _Place(_ARENA, self.offsets[root], shape)
-
-    def _root(self, value: Value) -> Value:
-        return self._roots.get(value, value)
+def _working_memory(kernel: NodeKernel, workload: Workload) -> dict[Buffer, list[int]]:
+    """Its scratch memory, and what it must pack on each call."""
+    sizes = _sizes(kernel, workload)
+    return {
+        buffer: [sizes.get(extent, extent) for extent in buffer.shape]
+        for buffer in kernel.module.program.buffers
+        if buffer.role in ("scratch", "packed") and buffer not in kernel.constants
+    }
 
 
 def _sizes(kernel: NodeKernel, workload: Workload) -> dict[Any, Any]:

@@ -23,6 +23,7 @@ float __shfl_down_sync(unsigned mask, float value, unsigned distance);
 long long clock64();
 
 extern "C" float fmaf(float, float, float), fabsf(float), expf(float), erfcf(float);
+extern "C" float log2f(float), sqrtf(float);
 template <class T> T min(T a, T b) { return a < b ? a : b; }
 template <class T> T max(T a, T b) { return a > b ? a : b; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

@@ -1,0 +1,176 @@
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import tuner
+from benchmarks.torch_backend import check, left_to_pytorch
+from benchmarks.torch_networks import CASES, load
+from tests.support import forbid_compiling
+from tuner.compiler.from_torch import runner
+from tuner.compiler.from_torch.gpu_node import GpuNode
+from tuner.compiler.from_torch.operators import TUNED
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+    tuner.torch_report(clear=True)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def small():
+    layers = [
+        nn.Conv2d(3, 8, 3),
+        nn.BatchNorm2d(8),
+        nn.ReLU(inplace=True),
+        nn.AdaptiveMaxPool2d((2, 3)),
+    ]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(48, 5)).eval()
+
+
+def compiled(module, **options):
+    return torch.compile(module, backend="tuner", options=options)
+
+
+def reasons_left():
+    return {entry.op: entry.reason for entry in tuner.torch_report() if entry.source == "pytorch"}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_model_matches_eager_and_runs_our_kernels(name):
+    case = load(name, is_small=True)
+    model = compiled(case.module)
+    check(case, model)
+    for x in case.calls:
+        assert left_to_pytorch(partial(case.module, x))
+        assert left_to_pytorch(partial(model, x)) == set()
+
+
+def test_unknown_batch_needs_no_more_compiling(monkeypatch):
+    module = small()
+    model = torch.compile(module, backend="tuner", dynamic=True)
+    for number, batch in enumerate((2, 5, 9)):
+        x = torch.randn(batch, 3, 9, 9)
+        torch.testing.assert_close(model(x), module(x))
+        if number == 0:
+            forbid_compiling(monkeypatch)
+    assert left_to_pytorch(partial(model, x)) == set()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module: module[0].weight[-1].mul_(3),
+        lambda module: module[1].running_mean.add_(1),
+        lambda module: module[5].weight.data.mul_(2),
+        lambda module: module.load_state_dict(small().state_dict()),
+        lambda module: module.load_state_dict(small().state_dict(), assign=True),
+    ],
+)
+def test_changed_weights_are_packed_again(change, monkeypatch):
+    module, x = small(), torch.randn(1, 3, 9, 9)
+    model = compiled(module)
+    before = model(x)
+    forbid_compiling(monkeypatch)
+    change(module)
+    assert not torch.allclose(module(x), before)
+    torch.testing.assert_close(model(x), module(x))
+
+
+def test_two_modules_of_one_class_keep_their_own_weights():
+    modules, x = [small(), small()], torch.randn(1, 3, 9, 9)
+    for module, model in [(module, compiled(module)) for module in modules] * 2:
+        torch.testing.assert_close(model(x), module(x))
+
+
+def test_gradients_and_other_dtypes_stay_with_pytorch():
+    module, x = small(), torch.randn(1, 3, 9, 9)
+    with torch.enable_grad():
+        compiled(module)(x).sum().backward()
+    assert module[0].weight.grad.abs().sum() > 0
+    assert "needs gradients" in reasons_left()[""]
+    torch.testing.assert_close(compiled(module.double())(x.double()), module(x.double()))
+    assert "float64" in reasons_left()["aten.convolution.default"]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_tensors_cross_between_pieces_without_a_copy(layout, monkeypatch):
+    first, second = (nn.Conv2d(4, 4, 3).to(memory_format=layout) for _ in range(2))
+    x, crossings = torch.randn(2, 4, 9, 9).contiguous(memory_format=layout), []
+    call = tuner.Model.__call__
+
+    def watched(model, *arrays):
+        crossings.append([*arrays, *call(model, *arrays)])
+        return crossings[-1][len(arrays) :]
+
+    def function(x):
+        return second(first(x).relu().cumsum(1))
+
+    monkeypatch.setattr(tuner.Model, "__call__", watched)
+    y = compiled(function)(x)
+    torch.testing.assert_close(y, function(x), check_stride=True)
+    (given, _), (_, result) = crossings
+    assert (given.ctypes.data, result.ctypes.data) == (x.data_ptr(), y.data_ptr())
+    assert all(array.flags.c_contiguous for arrays in crossings for array in arrays)
+    assert list(reasons_left()) == ["aten.cumsum.default"]
+
+
+def test_misses_are_recorded_and_nothing_is_measured():
+    compiled(small())(torch.randn(1, 3, 9, 9))
+    with tuner.Log() as log:
+        missed = {workload["op"] for workload, _ in log.missed(tuner.devices()[0].name)}
+        assert (missed, log.records()) == ({"group_conv2d", "adaptive_max_pool", "dense"}, [])
+
+
+def test_tuning_races_pytorch_and_leaves_it_what_we_lose(monkeypatch):
+    raced, race = [], runner.is_lost
+
+    def rigged(workload, *arguments):
+        raced.append(race(workload, *arguments))
+        return workload.op == "dense"
+
+    monkeypatch.setattr(runner, "is_lost", rigged)
+    module, x = small(), torch.randn(1, 3, 9, 9)
+    model = compiled(module, tune="1s")
+    torch.testing.assert_close(model(x), module(x))
+    assert len(raced) == 3
+    assert left_to_pytorch(partial(model, x)) == {"aten::addmm"}
+    assert reasons_left()["aten.addmm.default"] == "PyTorch ran it faster"
+    assert [entry.source for entry in tuner.torch_report() if entry.schedule] == ["exact"] * 2
+
+
+def test_misspelt_option_is_named():
+    with pytest.raises(Exception, match="no option 'tun'; did you mean 'tune'"):
+        compiled(small(), tun="1s")(torch.randn(1, 3, 9, 9))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_node_by_node_path_takes_only_what_is_tuned(layout, monkeypatch):
+    """The path for CUDA tensors, given the CPU's in their place."""
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
+    call = tuner.Kernel.__call__
+    monkeypatch.setattr(
+        tuner.Kernel, "__call__", lambda k, x, out, stream: call(k, x, out=out.numpy())
+    )
+
+    def node_by_node(self, weights):
+        taken = [n for n, reason in self._reasons.items() if not reason and n.target in TUNED]
+        return {(node,): GpuNode(node, weights) for node in taken}
+
+    monkeypatch.setattr(runner.Runner, "_pieces", node_by_node)
+    module, x = small(), torch.randn(2, 3, 9, 9).contiguous(memory_format=layout)
+    model = compiled(module)
+    torch.testing.assert_close(model(x), module(x))
+    assert left_to_pytorch(partial(model, x)) == {"aten::convolution", "aten::addmm"}
+
+    with tuner.Log() as log:
+        missed = log.missed(tuner.devices()[0].name)
+    tuner.tune([workload for workload, _ in missed], tuner.Target(threads=missed[0][1]), trials=1)
+    torch.compiler.reset()
+    model = compiled(module, strict=True)
+    torch.testing.assert_close(model(x), module(x))
+    assert left_to_pytorch(partial(model, x)) == set()

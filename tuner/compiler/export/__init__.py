@@ -1,0 +1,1 @@
+"""Standalone libraries, which run with no Python and no LLVM."""

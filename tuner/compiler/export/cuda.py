@@ -1,0 +1,57 @@
+"""A GPU workload's source: its kernels, and a launcher on the CUDA runtime."""
+
+from collections.abc import Iterator
+
+from tuner.codegen.cuda_c import launches, print_cuda
+from tuner.compiler.export.assembly import PACKED, WORKSPACE, Address, Assembly, Call, Step
+from tuner.compiler.export.header import Code, parameters, prototype
+from tuner.runtime.cpu.memory import ALIGNMENT
+
+_TENSOR_ALIGNMENT = 16
+
+
+def cuda_source(assembly: Assembly, prefix: str) -> str:
+    lines = ["#include <cuda_runtime.h>", "#include <stdint.h>", "", f'#include "{prefix}.h"', ""]
+    for name, program in assembly.kernels.items():
+        # Private names, so that several libraries link into one program.
+        source = print_cuda(program).replace('extern "C" ', "")
+        lines += [f"namespace {{\nnamespace {name} {{\n", source, "}\n}\n"]
+    for call, types in parameters(assembly, is_gpu=True).items():
+        lines.append(f"{prototype(f'{prefix}_{call}', types)} {{")
+        for name in (name for name in types if name != "stream"):
+            alignment = ALIGNMENT if name in (PACKED, WORKSPACE) else _TENSOR_ALIGNMENT
+            lines.append(f"  if (!{name}) return {_code(prefix, Code.ERROR_NULL)};")
+            askew = _code(prefix, Code.ERROR_ALIGNMENT)
+            lines.append(f"  if ((uintptr_t){name} % {alignment}) return {askew};")
+        for step in assembly.pack if call == "pack" else assembly.run:
+            lines += _step(assembly, step, f"return {_code(prefix, Code.ERROR_DEVICE)};")
+        lines += [f"  return {_code(prefix, Code.OK)};", "}", ""]
+    return "\n".join(lines)
+
+
+def _step(assembly: Assembly, step: Step, fail: str) -> Iterator[str]:
+    if not isinstance(step, Call):
+        ends = f"{_pointer(step.destination)}, {_pointer(step.source)}, {step.size}"
+        yield f"  if (cudaMemcpyAsync({ends}, cudaMemcpyDeviceToDevice, (cudaStream_t)stream))"
+        yield f"    {fail}"
+        return
+    for launch in launches(assembly.kernels[step.kernel], step.packer):
+        buffers = ", ".join(_pointer(step.addresses[buffer]) for buffer in launch.buffers)
+        arguments = ", ".join(f"&buffers[{number}]" for number in range(len(launch.buffers)))
+        grid = f"dim3({launch.blocks()}), dim3({launch.stage.block})"
+        yield f"""\
+  {{
+    void *buffers[] = {{{buffers}}};
+    void *arguments[] = {{{arguments}}};
+    const void *kernel = (const void *){step.kernel}::{launch.name};
+    if (cudaLaunchKernel(kernel, {grid}, arguments, 0, (cudaStream_t)stream))
+      {fail}
+  }}"""
+
+
+def _pointer(address: Address) -> str:
+    return f"(char *){address.argument}" + f" + {address.offset}" * bool(address.offset)
+
+
+def _code(prefix: str, code: Code) -> str:
+    return f"{prefix.upper()}_{code.name}"

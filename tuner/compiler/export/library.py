@@ -1,0 +1,156 @@
+"""`tuner.export`."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tuner
+from tuner.compiler.export.assembly import Assembly, assemble
+from tuner.compiler.export.cpu import cpu_object
+from tuner.compiler.export.cuda import cuda_source
+from tuner.compiler.export.header import print_header
+from tuner.compiler.extract import cpu_target
+from tuner.compiler.graph import Graph
+from tuner.compiler.lock import write_lock
+from tuner.compiler.nodes import Value
+from tuner.compiler.optimise import is_model, optimise
+from tuner.compiler.report import Entry
+from tuner.compiler.scheduler import Scheduler
+from tuner.compiler.signature import Signature
+from tuner.core.errors import CompileError, InputError
+from tuner.core.fields import Dims
+from tuner.core.target import ResolvedTarget, TargetLike
+from tuner.core.workload import as_workload
+from tuner.logs import LogLike
+from tuner.templates.catalog import Catalog
+
+_CONSTANTS = ("weight", "bias")
+
+
+@dataclass(frozen=True)
+class Library:
+    target: ResolvedTarget
+    files: list[Path]
+    report: list[Entry]
+
+
+def export(
+    source: Any,
+    folder: str | os.PathLike[str],
+    target: TargetLike = "cpu",
+    *,
+    prefix: str | None = None,
+    cc: str | None = None,
+    db: LogLike = None,
+    strict: bool = False,
+    lock: str | os.PathLike[str] | None = None,
+    record_misses: bool = False,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> Library:
+    """Write a workload or a model as a C library, for any device that the log knows.
+
+    `prefix` starts the names of its files and symbols. `cc` links it: by default `$CC` or `cc`, and
+    `"none"` leaves only the object file. `shapes` fixes a model's unknown sizes. The rest is as for
+    `compile`. Nothing is written unless all of it can be.
+    """
+    scheduler = Scheduler(target, db, lock, strict, record_misses)
+    target, read = scheduler.target, _read_model if is_model(source) else _read_workload
+    graph, inputs, bound, name = read(source, scheduler, shapes)
+    prefix = (
+        re.sub(r"\W|^(?=[\d_])", "x", name.replace("-", "_"), flags=re.ASCII)
+        if prefix is None
+        else prefix
+    )
+    if not re.fullmatch(r"[A-Za-z]\w{0,99}", prefix, re.ASCII):
+        raise InputError(f"the prefix must be a C name of at most 100 characters, not {prefix!r}")
+    assembly = assemble(graph, inputs, scheduler, bound)
+    try:
+        with tempfile.TemporaryDirectory() as draft:
+            _write(Path(draft), assembly, prefix, target, cc or os.environ.get("CC") or "cc")
+            _write_manifest(Path(draft) / f"{prefix}.json", assembly, prefix, target)
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            files = [
+                Path(shutil.move(f, Path(folder) / f.name)) for f in sorted(Path(draft).iterdir())
+            ]
+    except OSError as error:
+        raise InputError(f"cannot write the library in {folder}: {error.strerror}") from None
+    return Library(target, files, assembly.report)
+
+
+_Source = tuple[Graph, dict[Value, Dims], frozenset[Value], str]
+"""A graph, its inputs' shapes, those of them that are constants, and its name."""
+
+
+def _read_model(model: Any, scheduler: Scheduler, shapes: Mapping[str, Any] | None) -> _Source:
+    cpu_target(scheduler.target)
+    graph = optimise(model)
+    for item in graph.inputs:
+        if "?" in item.value.shape and item.value.name not in (shapes or {}):
+            advice = "a library has fixed shapes, so give one as `shapes` or --shape"
+            raise InputError(f"{item.value.name} has an unknown size; {advice}")
+    signature = Signature(graph.inputs, shapes=shapes)
+    name = Path(model).stem if isinstance(model, str | os.PathLike) else "model"
+    return graph, signature.bind(signature.typical()[0]), frozenset(), name
+
+
+def _read_workload(given: Any, scheduler: Scheduler, shapes: Mapping[str, Any] | None) -> _Source:
+    workload, graph = as_workload(given), Graph()
+    if workload.is_dynamic or shapes:
+        raise InputError('a library has fixed shapes, so give the workload a size in place of "?"')
+    Catalog(workload, scheduler.target)  # for its refusal, if no template has the op
+    inputs: dict[Value, Any] = {graph.input(n, s): s for n, s in workload.fields.inputs().items()}
+    fields = {name: value for name, value in workload.identity().items() if name != "op"}
+    outputs = graph.apply(workload.op, *inputs, name="y", **fields)
+    graph.output(*(outputs if isinstance(outputs, tuple) else [outputs]))
+    bound = frozenset(value for value in inputs if value.name in _CONSTANTS)
+    return graph, inputs, bound, workload.name or workload.op
+
+
+def _write(folder: Path, assembly: Assembly, prefix: str, target: ResolvedTarget, cc: str) -> None:
+    (folder / f"{prefix}.h").write_text(print_header(assembly, prefix, target))
+    if target.device.gpu:
+        (folder / f"{prefix}.cu").write_text(cuda_source(assembly, prefix))
+        return
+    (folder / f"{prefix}.o").write_bytes(cpu_object(assembly, prefix, target))
+    if assembly.weights:
+        with (folder / f"{prefix}.weights").open("wb") as file:
+            file.writelines(v.data.tobytes() for v in assembly.weights if v.data is not None)
+    if cc != "none":
+        _link(folder, prefix, cc, needs_openmp=target.threads > 1)
+
+
+def _link(folder: Path, prefix: str, cc: str, needs_openmp: bool) -> None:
+    name, advice = f"lib{prefix}.so", "name a C compiler for the target with --cc, or `none`"
+    flags = ["-shared", f"-Wl,-soname,{name}", "-Wl,--no-undefined", *["-fopenmp"] * needs_openmp]
+    try:
+        command = [*shlex.split(cc), *flags, folder / f"{prefix}.o", "-o", folder / name, "-lm"]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"cannot run {cc!r}: {getattr(error, 'strerror', error)}; {advice}"
+        ) from None
+    if result.returncode:
+        cause = next(iter(result.stderr.splitlines()), f"status {result.returncode}")
+        raise CompileError(
+            f"{cc} could not link {name}: {cause.replace(f'{folder}/', '')}; {advice}"
+        )
+
+
+def _write_manifest(path: Path, assembly: Assembly, prefix: str, target: ResolvedTarget) -> None:
+    """It is a lock file too."""
+    sides = {
+        "constants": assembly.constants,
+        "inputs": assembly.inputs,
+        "outputs": assembly.outputs,
+    }
+    library: dict[str, Any] = {"tuner": tuner.__version__, "prefix": prefix}
+    library |= {side: [argument._asdict() for argument in sides[side]] for side in sides}
+    schedules = (entry.schedule for entry in assembly.report if entry.schedule)
+    write_lock(path, target, schedules, library=library)

@@ -1,0 +1,1 @@
+"""The back end for `torch.compile`. Only `report` may be imported without PyTorch."""

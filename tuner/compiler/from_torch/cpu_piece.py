@@ -1,0 +1,66 @@
+"""A piece of a PyTorch graph, as a compiled model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from tuner.compiler.compile import compile
+from tuner.compiler.extract import typical_workloads
+from tuner.compiler.from_torch.options import Options
+from tuner.compiler.from_torch.translation import (
+    memory_order,
+    tensor_inputs,
+    translate,
+    typical_shape,
+)
+from tuner.compiler.graph import Graph
+from tuner.compiler.optimise import optimise
+from tuner.compiler.signature import Signature
+from tuner.core.target import Target
+from tuner.core.workload import Workload
+
+_TUNED_OPS = ("dense", "group_conv2d", "adaptive_avg_pool", "adaptive_max_pool")
+
+
+class CpuPiece:
+    """Tensors cross as views of the same memory, in both directions."""
+
+    def __init__(self, nodes: Sequence[fx.Node], weights: Mapping[fx.Node, Any]) -> None:
+        self._nodes, members = nodes, set(nodes)
+        self.inputs = [node for node in tensor_inputs(nodes) if node not in weights]
+        self.outputs = [node for node in nodes if not members.issuperset(node.users)]
+        self._weights = {n: weights[n] for n in tensor_inputs(nodes) if n in weights}
+        self._shapes = {node.name: typical_shape(node) for node in self.inputs}
+        self._input_orders = [memory_order(node) for node in self.inputs]
+        self._output_orders = [np.argsort(memory_order(node)).tolist() for node in self.outputs]
+
+    def workloads(self) -> list[tuple[str, Workload]]:
+        """Those that can be tuned, each with its node's name."""
+        graph = optimise(self._graph())
+        signature = Signature(graph.inputs, shapes=self._shapes)
+        found = typical_workloads(graph, signature, signature.typical())
+        return [(n.name, w) for n in found for w in found[n] if w.op in _TUNED_OPS]
+
+    def build(self, target: Target, options: Options) -> None:
+        self._model = compile(
+            self._graph(),
+            target,
+            db=options.db,
+            strict=options.strict,
+            record_misses=options.record_misses,
+            shapes=self._shapes,
+        )
+        self.report, self._weights = self._model.report, {}
+
+    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        given = zip(tensors, self._input_orders, strict=True)
+        arrays = self._model(*(tensor.detach().numpy().transpose(order) for tensor, order in given))
+        results = zip(arrays, self._output_orders, strict=True)
+        return [torch.from_numpy(array.transpose(order)) for array, order in results]
+
+    def _graph(self) -> Graph:
+        arrays = {n: np.asarray(t.detach().numpy(), order="C") for n, t in self._weights.items()}
+        return translate(self._nodes, self.outputs, arrays)

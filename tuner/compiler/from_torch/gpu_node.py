@@ -1,0 +1,131 @@
+"""One node on CUDA tensors: our kernel at the shapes that have been tuned, else PyTorch's."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from tuner.compiler.build import build
+from tuner.compiler.from_torch import report
+from tuner.compiler.from_torch.operators import aten
+from tuner.compiler.from_torch.options import Options
+from tuner.compiler.from_torch.translation import arguments, example, hint, memory_order
+from tuner.compiler.report import Entry
+from tuner.core.errors import NoScheduleError, WorkloadError
+from tuner.core.target import Target
+from tuner.core.workload import Workload
+from tuner.runtime.kernel import Kernel
+
+_CHANNELS_LAST = {4: "NHWC", 5: "NDHWC"}
+_MOST_SHAPES = 64
+
+
+class GpuNode:
+    def __init__(self, node: fx.Node, weights: Mapping[fx.Node, Any]) -> None:
+        given = arguments(node)
+        self._node, self._given, self._weights = node, given, weights
+        self._x: fx.Node = given.get("input") or given.get("mat1") or given["self"]
+        self.inputs, self.outputs = [n for n in node.all_input_nodes if n not in weights], [node]
+        rank, order = len(example(self._x).shape), memory_order(self._x)
+        self._is_last = rank > 2 and order != sorted(order)
+        self._order = [0, *range(2, rank), 1] if self._is_last else list(range(rank))
+        self._kernels: dict[Any, tuple[Kernel | None, Workload | None]] = {}
+        self.report: list[Entry] = []
+
+    def workloads(self) -> list[tuple[str, Workload]]:
+        workload = self.workload(tuple(map(hint, example(self._x).shape)))
+        return [(self._node.name, workload)] if workload else []
+
+    def workload(self, shape: tuple[int, ...]) -> Workload | None:
+        """None for a form that no kernel has, such as a bias that is a matrix."""
+        given, constants = self._given, self._constants()
+        if self.inputs != [self._x] or ("bias" in constants and constants["bias"].ndim != 1):
+            return None
+        fields: dict[str, Any] = {"input": [shape[axis] for axis in self._order]}
+        fields |= {"layout": _CHANNELS_LAST[len(shape)]} if self._is_last else {}
+        if self._node.target is aten.convolution.default:
+            outputs, _, *kernel = constants["weight"].shape
+            fields |= {name: (given[name] * 2)[:2] for name in ("stride", "padding", "dilation")}
+            fields |= {
+                "op": "group_conv2d",
+                "out_channels": outputs,
+                "kernel": kernel,
+                "groups": given["groups"],
+            }
+        elif constants:
+            fields = {"op": "dense", "m": shape[0], "n": len(constants["weight"]), "k": shape[1]}
+        else:
+            kind = "max" if "max" in str(self._node.target) else "avg"
+            fields |= {"op": f"adaptive_{kind}_pool", "output_size": given.get("output_size", 1)}
+        with suppress(WorkloadError):
+            return Workload.from_dict(fields | ({"bias": True} if "bias" in constants else {}))
+        return None
+
+    def build(self, target: Target, options: Options) -> None:
+        self._target, self._options = target, options
+
+    def __call__(self, *tensors: torch.Tensor) -> list[Any]:
+        given = dict(zip(self.inputs, tensors, strict=True))
+        x = given[self._x]
+        if x.shape not in self._kernels:
+            if len(self._kernels) >= _MOST_SHAPES:
+                self._kernels.clear()
+            self._kernels[x.shape] = self._look_up(tuple(x.shape))
+        kernel, workload = self._kernels[x.shape]
+        if kernel is None or workload is None:
+            values: Any = fx.node.map_arg(
+                (self._node.args, self._node.kwargs), {**self._weights, **given}.get
+            )
+            return [self._node.target(*values[0], **values[1])]  # type: ignore[operator]
+        y = x.new_empty(workload.fields.outputs()["y"])  # type: ignore[arg-type]
+        kernel(
+            x.detach().permute(self._order).contiguous(),
+            out=y,
+            stream=torch.cuda.current_stream(x.device),
+        )
+        y = y.permute(np.argsort(self._order).tolist())
+        if (rank := len(example(self._node).shape)) < y.ndim:  # a mean that keeps no axes
+            y = y.flatten(rank - 1)
+        order = memory_order(self._node)
+        y = y.permute(order).contiguous().permute(np.argsort(order).tolist())
+        return [(y, None) if isinstance(self._node.meta["val"], tuple | list) else y]
+
+    def _look_up(self, shape: tuple[int, ...]) -> tuple[Kernel | None, Workload | None]:
+        node, options, workload = self._node, self._options, self.workload(shape)
+        if workload is None:
+            report.note_left(node.name, str(node.target), "no GPU kernel has this form")
+            return None, None
+        try:
+            kernel = build(
+                workload,
+                self._target,
+                db=options.db,
+                strict=True,
+                record_misses=options.record_misses,
+            )
+        except NoScheduleError as error:
+            if options.strict:
+                raise
+            report.note_left(node.name, str(node.target), str(error))
+            return None, None
+        schedule = kernel.schedule
+        report.entries.append(Entry(node.name, workload.op, "exact", schedule.reason, schedule))
+        return kernel.bind(
+            **{n: t.detach().contiguous() for n, t in self._constants().items()}
+        ), workload
+
+    def _constants(self) -> dict[str, Any]:
+        given, weights = self._given, self._weights
+        if "mat2" in given:
+            found = {"weight": weights[given["mat2"]].T}
+            return found | (
+                {"bias": weights[given["self"]]}
+                if "mat1" in given and given["self"] in weights
+                else {}
+            )
+        return {
+            name: weights[given[name]] for name in ("weight", "bias") if given.get(name) in weights
+        }

@@ -1,0 +1,90 @@
+"""Finds the largest pieces of an ATen graph that tuner can take."""
+
+import operator
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import torch
+from torch import fx
+
+from tuner.compiler.from_torch.operators import OPERATORS, TUNED, VIEWS, LeftError, aten
+from tuner.compiler.from_torch.translation import example, tensor_inputs, translate
+from tuner.core.errors import InputError
+
+
+def weight_nodes(graph: fx.Graph, weights: Collection[fx.Node]) -> set[fx.Node]:
+    """The weights, and what is computed from them alone, such as a frozen batch norm's scale."""
+    found = set(weights)
+    for node in graph.nodes:
+        sources = node.all_input_nodes
+        if (
+            node.op == "call_function"
+            and sources
+            and found.issuperset(sources)
+            and not node.is_impure()
+        ):
+            found.add(node)
+    return {node for node in found if _has_fixed_shape(node)}
+
+
+def reason_to_leave(node: fx.Node, weights: Collection[fx.Node], device: str) -> str | None:
+    """None if tuner can compute it."""
+    if node.target not in (OPERATORS if device == "cpu" else TUNED):
+        return "tuner has no kernel for it"
+    sources = tensor_inputs([node])
+    for tensor in map(example, (node, *sources)):
+        if (
+            tensor.dtype != torch.float32
+            or tensor.device.type != device
+            or tensor.layout != torch.strided
+        ):
+            return f"it is on {tensor.dtype} on {tensor.device.type}"
+    if isinstance(node.meta["val"], tuple | list) and any(user.args[1] for user in node.users):
+        return "its further results are used"
+    if node.target is aten.constant_pad_nd.default and not _pads_a_convolution(node):
+        return "it pads no convolution"
+    blank = {s: np.broadcast_to(np.float32(1), example(s).shape) for s in sources if s in weights}
+    try:
+        translate([node], [node], blank)
+    except (LeftError, InputError) as error:
+        return str(error)
+    return None
+
+
+def pieces(nodes: Sequence[fx.Node], taken: Collection[fx.Node]) -> list[list[fx.Node]]:
+    """In an order in which they can run. Only a node that PyTorch must compute between two of ours
+    parts them."""
+    levels: dict[fx.Node, int] = {}
+    ours = {*taken, *(n for n in nodes if n.target is operator.getitem and n.args[0] in taken)}
+    for node in nodes:
+        after = (levels[s] + (s in ours and node not in ours) for s in node.all_input_nodes)
+        levels[node] = max(after, default=0)
+    groups: dict[int, list[fx.Node]] = {}
+    for node in (node for node in nodes if node in ours):
+        groups.setdefault(levels[node], []).append(node)
+    found = (_trimmed(group) for _, group in sorted(groups.items()))
+    return [piece for piece in found if piece]
+
+
+def _trimmed(group: list[fx.Node]) -> list[fx.Node]:
+    """What is joined to a tuned op, without the views at its end, which cost PyTorch nothing."""
+    members, kept = set(group), set[fx.Node]()
+    reached = [node for node in group if node.target in TUNED]
+    while reached:
+        if (node := reached.pop()) in members and node not in kept:
+            kept.add(node)
+            reached += [*node.all_input_nodes, *node.users]
+    for node in reversed(group):
+        if node.target in VIEWS and kept.isdisjoint(node.users):
+            kept.discard(node)
+    return [node for node in group if node in kept]
+
+
+def _pads_a_convolution(node: fx.Node) -> bool:
+    is_plain = len(node.users) == 1 and not any(node.args[2:])
+    return is_plain and next(iter(node.users)).target is aten.convolution.default
+
+
+def _has_fixed_shape(node: fx.Node) -> bool:
+    value = example(node)
+    return not isinstance(value, torch.Tensor) or all(isinstance(n, int) for n in value.shape)

@@ -59,7 +59,9 @@ def tune(
     is_list = is_whole or (
         isinstance(workload, Iterable) and not isinstance(workload, Mapping | str)
     )
-    items = workloads(workload, target, sizes=sizes, shapes=shapes, db=db) if is_whole else workload
+    items: Any = (
+        workloads(workload, target, sizes=sizes, shapes=shapes, db=db) if is_whole else workload
+    )
     given = [as_workload(item) for item in (items if is_list else [items])]
     listed = [typical for item in given for typical in item.typical()]
     measurer = LocalMeasurer(uuid.uuid4().hex, timeout, cold_cache)

@@ -130,7 +130,14 @@ def _link(folder: Path, prefix: str, cc: str, needs_openmp: bool) -> None:
     name, advice = f"lib{prefix}.so", "name a C compiler for the target with --cc, or `none`"
     flags = ["-shared", f"-Wl,-soname,{name}", "-Wl,--no-undefined", *["-fopenmp"] * needs_openmp]
     try:
-        command = [*shlex.split(cc), *flags, folder / f"{prefix}.o", "-o", folder / name, "-lm"]
+        command: list[Any] = [
+            *shlex.split(cc),
+            *flags,
+            folder / f"{prefix}.o",
+            "-o",
+            folder / name,
+            "-lm",
+        ]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except (OSError, ValueError) as error:
         raise InputError(

@@ -20,7 +20,8 @@ def backend(
     settings, tensors = Options.read(options), [x for x in examples if isinstance(x, torch.Tensor)]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         report.note_left("the graph", "", "it needs gradients; call it under torch.no_grad()")
-        return module.forward
+        eager: Callable[..., Any] = module.forward
+        return eager
 
     def compile_aten(aten_module: fx.GraphModule, aten_examples: Sequence[Any]) -> Runner:
         traced: Any = TracingContext.get().fw_metadata

@@ -79,8 +79,8 @@ class GpuNode:
             values: Any = fx.node.map_arg(
                 (self._node.args, self._node.kwargs), {**self._weights, **given}.get
             )
-            return [self._node.target(*values[0], **values[1])]  # type: ignore[operator]
-        y = x.new_empty(workload.fields.outputs()["y"])  # type: ignore[arg-type]
+            return [self._node.target(*values[0], **values[1])]
+        y = x.new_empty(workload.fields.outputs()["y"])
         kernel(
             x.detach().permute(self._order).contiguous(),
             out=y,

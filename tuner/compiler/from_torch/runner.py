@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_map_only
 
 from tuner.compiler.from_torch import report
 from tuner.compiler.from_torch.cpu_piece import CpuPiece
 from tuner.compiler.from_torch.gpu_node import GpuNode
+from tuner.compiler.from_torch.operators import TUNED
 from tuner.compiler.from_torch.options import Options
 from tuner.compiler.from_torch.partition import pieces, reason_to_leave, weight_nodes
 from tuner.compiler.from_torch.race import is_lost
@@ -77,7 +79,8 @@ class Runner:
                 report.note_left(
                     node.name, str(node.target), self._reasons[node] or "no tuned op adjoins it"
                 )
-        return self._rewritten(parts)
+        fixed = {(node,): _Fixed(node, weights[node]) for node in weights if node.target in TUNED}
+        return self._rewritten({**parts, **fixed})
 
     def _weight_values(self, arguments: list[Any]) -> dict[fx.Node, Any]:
         values = {self._inputs[place]: arguments[place] for place in self._places}
@@ -103,7 +106,9 @@ class Runner:
         for node in (node for node in self._reasons if node.name in names):
             self._reasons[node] = "PyTorch ran it faster"
 
-    def _rewritten(self, parts: Mapping[tuple[fx.Node, ...], Piece]) -> Callable[..., Any]:
+    def _rewritten(
+        self, parts: Mapping[tuple[fx.Node, ...], "Piece | _Fixed"]
+    ) -> Callable[..., Any]:
         """Each piece runs when its first result is needed, by which time its inputs can be made."""
         graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         owners = {node: part for nodes, part in parts.items() for node in nodes}
@@ -129,7 +134,17 @@ class Runner:
         return forward
 
 
-def _as_function(part: Piece) -> Callable[..., Any]:
+class _Fixed:
+    """A layer that reads only weights, such as one over learnt queries, is computed once."""
+
+    def __init__(self, node: fx.Node, value: Any) -> None:
+        self.inputs, self.outputs, self._value = list[fx.Node](), [node], value
+
+    def __call__(self) -> list[Any]:
+        return [tree_map_only(torch.Tensor, torch.clone, self._value)]  # the caller may change it
+
+
+def _as_function(part: Callable[..., Any]) -> Callable[..., Any]:
     def tuner_piece(*tensors: torch.Tensor) -> Any:
         return part(*tensors)
 

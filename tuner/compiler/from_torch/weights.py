@@ -43,4 +43,4 @@ class Watch:
 def _run(tensor: torch.Tensor) -> int:
     """How many elements to compare, which must all lie in its memory."""
     left = tensor.untyped_storage().nbytes() // tensor.element_size() - int(tensor.storage_offset())
-    return min(left, tensor.numel(), _SAMPLE_BYTES // tensor.element_size())
+    return int(min(left, tensor.numel(), _SAMPLE_BYTES // tensor.element_size()))

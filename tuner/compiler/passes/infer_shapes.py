@@ -12,7 +12,7 @@ from typing import Any
 
 from tuner.compiler.nodes import Node, Value, new_unknown
 from tuner.core.errors import ModelError
-from tuner.core.fields import UNKNOWN, Dims, Shape
+from tuner.core.fields import UNKNOWN, Dims, Shape, Size
 from tuner.core.registry import find_op
 from tuner.core.workload import Workload
 
@@ -57,7 +57,7 @@ def output_shapes(node: Node) -> list[Shape]:
         attempt(times * n for n in _numbers([shapes, node.attributes]) for times in (1, 2, 3))
     if not fits:
         workload_of(node, _filled(shapes, dict.fromkeys(unknowns, 96)))  # for its error
-    given = dict(zip(zip(*fits, strict=True), unknowns.values(), strict=True))
+    given: dict[Any, Size] = dict(zip(zip(*fits, strict=True), unknowns.values(), strict=True))
     return [
         tuple(
             sizes[0] if len(set(sizes)) == 1 else given.setdefault(sizes, new_unknown())

@@ -26,14 +26,14 @@ _OURS_TO_RUN = ("addmm", "mm", "mean", "_adaptive_avg_pool2d", "_adaptive_avg_po
 
 
 def left_to_pytorch(call: Callable[[], Any]) -> set[str]:
-    """The 2-D convolutions, linear layers and adaptive pools that PyTorch runs in a call."""
+    """The convolutions, linear layers and adaptive pools that PyTorch runs in a call."""
     with torch.profiler.profile(record_shapes=True) as profile:
         call()
     return {
         event.name
         for event in profile.events()
         if event.name.removeprefix("aten::") in _OURS_TO_RUN
-        or (event.name == "aten::convolution" and len(event.input_shapes[0]) == 4)
+        or (event.name == "aten::convolution" and len(event.input_shapes[0]) >= 4)
     }
 
 

@@ -254,6 +254,21 @@ def test_outputs_share_no_memory_with_inputs_weights_or_each_other():
     assert (model(x)[3] == -1).all()
 
 
+@pytest.mark.parametrize("depth", [6, "?"])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_conv3d_agrees_with_pytorch_and_is_tuned_in_two_dimensions(depth, groups):
+    weight, bias = random(6, 4 // groups, 3, 2, 3), random(6)
+    geometry = {"stride": (2, 1, 2), "padding": (2, 0, 1), "dilation": (2, 1, 1), "groups": groups}
+
+    def network(apply, x):
+        return apply("relu", apply("multiply", apply("conv3d", x, weight, bias, **geometry), 2))
+
+    model, x = tuner.compile(graph_of(network, x=["?", 4, depth, 5, 7])), random(3, 4, 6, 5, 7)
+    expected = functional.conv3d(*map(torch.tensor, (x, weight, bias)), **geometry).mul(2).relu()
+    np.testing.assert_allclose(model(x)[0], expected, atol=1e-4)
+    assert any(entry.schedule for entry in model.report) == (depth == 6)
+
+
 def test_detection_ops_agree_with_pytorch():
     weight, bias = random(4, 3, 3, 2), random(6)
     geometry = {

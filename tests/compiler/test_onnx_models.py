@@ -143,14 +143,14 @@ def test_unsupported_nodes_are_all_listed_with_their_names(db):
         helper.make_node("Relu", ["a"], ["b"]),
         helper.make_node("Cos", ["b"], ["c"], name="second"),
         helper.make_node("Fancy", ["c"], ["y"], name="third", domain="com.example"),
-        helper.make_node("Conv", ["x", "w"], ["z"], name="fourth"),
+        helper.make_node("Conv", ["x", "w"], ["z"], name="fourth", auto_pad="SAME_UPPER"),
     ]
     model = onnx_model(nodes, {"x": (TensorProto.FLOAT, [1, 1, 2, 2, 2])}, w=random(1, 1, 1, 1, 1))
     with pytest.raises(tuner.ModelError) as refusal:
         tuner.tune(model)
     assert str(refusal.value) == (
         "the model: not supported: Cos ('first', 'second'); com.example.Fancy ('third'); "
-        "Conv with three dimensions ('fourth')"
+        "Conv with three dimensions and automatic pads ('fourth')"
     )
     assert not db.exists()
 

@@ -12,6 +12,7 @@ from tuner.compiler.passes.fuse_activation import fuse_activation, name_activati
 from tuner.compiler.passes.fuse_bias import fuse_bias
 from tuner.compiler.passes.fuse_padding import fuse_padding
 from tuner.compiler.passes.fuse_residual import fuse_residual
+from tuner.compiler.passes.lower_conv3d import lower_conv3d
 from tuner.compiler.passes.remove_unused import remove_unused
 from tuner.compiler.passes.rewriting import fuse
 from tuner.core.errors import ModelError
@@ -40,7 +41,8 @@ def optimise(model: ModelLike) -> Graph:
         rewrite(graph)
     remove_unused(graph)
     fuse(graph, lambda a, b: fuse_padding(a, b) or fold_scale(a, b) or fuse_bias(a, b))
-    choose_layout(graph)
-    remove_unused(graph)
+    fuse(graph, fuse_activation)
+    for rewrite in (lower_conv3d, fold_constants, choose_layout, remove_unused):
+        rewrite(graph)
     fuse(graph, lambda a, b: fuse_residual(a, b) or fuse_activation(a, b))
     return graph

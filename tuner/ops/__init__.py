@@ -3,6 +3,7 @@
 from tuner.ops import (
     adaptive_pool,
     conv2d_transpose,
+    conv3d,
     dense,
     elementwise,
     group_conv2d,
@@ -18,6 +19,7 @@ from tuner.ops import (
 __all__ = [
     "adaptive_pool",
     "conv2d_transpose",
+    "conv3d",
     "dense",
     "elementwise",
     "group_conv2d",

@@ -74,8 +74,8 @@ def _padding(s: Site) -> Any:
 def _conv(s: Site) -> Any:
     (x, weight, *bias), padding = s.values(), _padding(s)
     stride, dilation = s.get("strides"), s.get("dilations")
-    if len(x.shape) > 4:
-        raise UnsupportedError("three dimensions")
+    if len(x.shape) > 4 and isinstance(padding, str):
+        raise UnsupportedError("three dimensions and automatic pads")
     if is_line := len(x.shape) == 3:
         x, weight = (s.reshape(value, [[0], [1], 1, [2]]) for value in (x, weight))
         stride, dilation = (pair and [1, *pair] for pair in (stride, dilation))
@@ -86,7 +86,7 @@ def _conv(s: Site) -> Any:
         "padding": padding,
         "groups": s.get("group"),
     }
-    y = s.apply("group_conv2d", x, weight, *bias, **geometry)
+    y = s.apply("conv3d" if len(x.shape) > 4 else "group_conv2d", x, weight, *bias, **geometry)
     return s.reshape(y, [[0], [1], [3]]) if is_line else y
 
 

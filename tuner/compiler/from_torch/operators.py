@@ -21,12 +21,12 @@ class LeftError(Exception):
 def _convolution(
     apply: Apply, *, input: Any, weight: Any, bias: Any, transposed: bool, **rest: Any
 ) -> Any:
-    if transposed or len(weight.shape) != 4:
-        raise LeftError("it is transposed, or not two-dimensional")
-    geometry = {name: (rest[name] * 2)[:2] for name in ("stride", "padding", "dilation")}
-    return apply(
-        "group_conv2d", input, weight, *filter(None, [bias]), groups=rest["groups"], **geometry
-    )
+    axes = len(weight.shape) - 2
+    if transposed or axes == 1:
+        raise LeftError("it is transposed, or one-dimensional")
+    geometry = {name: (rest[name] * axes)[:axes] for name in ("stride", "padding", "dilation")}
+    op = "group_conv2d" if axes == 2 else "conv3d"
+    return apply(op, input, weight, *filter(None, [bias]), groups=rest["groups"], **geometry)
 
 
 def _linear(apply: Apply, x: Any, weight: Any) -> Any:

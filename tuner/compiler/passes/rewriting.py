@@ -10,7 +10,7 @@ from tuner.compiler.graph import Graph
 from tuner.compiler.nodes import Node, Value
 from tuner.core.registry import find_op
 
-WEIGHTED = ("dense", "group_conv2d")
+WEIGHTED = ("dense", "group_conv2d", "conv3d")
 
 
 def constant(name: str, data: Any) -> Value:

@@ -2,15 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench cuda test-gpu cluster clean
+.PHONY: demo test test-oldest lint bench cuda test-gpu cluster clean
 
 demo: $(VENV)/.base
 	rm -f build/demo.db
 	$(BIN)/tuner tune examples/layers.json --time 50s --db build/demo.db
 	$(BIN)/python examples/build_from_log.py examples/layers.json build/demo.db
 
-test: $(VENV)/.dev
-	$(BIN)/pytest
+# ALL=1 adds the slow tests, and installs the large packages that some of them need.
+test: $(VENV)/.$(if $(ALL),dev,test)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(if $(ALL),--all) $(ARGS)
+
+# Every dependency of the product at the oldest version that pyproject.toml allows.
+test-oldest:
+	$(MAKE) VENV=.venv-oldest .venv-oldest/bin/python
+	$(PYTHON) -m scripts.oldest > .venv-oldest/oldest.txt
+	PIP_CONSTRAINT=$(CURDIR)/.venv-oldest/oldest.txt $(MAKE) VENV=.venv-oldest test
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -51,10 +58,6 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-$(VENV)/.server: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[server]'
-	@touch $@
-
-$(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[dev]'
+$(VENV)/.server $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[$*]'
 	@touch $@ $(VENV)/.base $(VENV)/.server

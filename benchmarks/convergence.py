@@ -13,7 +13,6 @@ from typing import Any
 
 import tuner
 from benchmarks.markdown import print_header, print_row
-from tuner.cli.workloads import read_file
 from tuner.core.schedule import key_for
 from tuner.core.space import config_key
 from tuner.core.trial import Phase
@@ -105,7 +104,9 @@ def main() -> None:
     print_header("", "trials/s", "models", f"{_SECONDS} s", "a third, with a log", "transferred")
     for path in arguments.lists:
         with tempfile.TemporaryDirectory() as folder:
-            measured = measure(read_file(path), arguments.keep or Path(folder), Path(folder))
+            measured = measure(
+                tuner.read_workloads(path), arguments.keep or Path(folder), Path(folder)
+            )
         _print(f"**{path.stem}**", _means(measured))
         rows += measured
     _print("**all**", means := _means(rows))

@@ -21,12 +21,13 @@ def peak_bytes(pid: int) -> int:
 
 
 def main() -> None:
-    peak = 0
+    peaks = [0]
     with subprocess.Popen(sys.argv[1:]) as process:
         while process.poll() is None:
-            peak = max(peak, peak_bytes(process.pid))
+            peaks.append(max(peaks[-1], peak_bytes(process.pid)))
             time.sleep(0.25)
-    print(f"peak memory: {peak / 1e6:.0f} MB")
+    fifths = (peaks[(len(peaks) - 1) * fifth // 5] for fifth in range(1, 6))
+    print("peak MB, after each fifth of the run:", *(f"{peak / 1e6:.0f}" for peak in fifths))
     sys.exit(process.returncode)
 
 

@@ -26,7 +26,6 @@ from benchmarks.markdown import print_header, print_row
 from benchmarks.peers import Runner
 from benchmarks.race import race
 from tuner.cli.output import latency
-from tuner.cli.workloads import read_file
 from tuner.measure.oracle import Oracle
 
 _LAYERS = ("bert-attention", "minilm-ffn", "resnext50-128x56-s1", "resnext50-512x14-s1")
@@ -103,7 +102,9 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder for TVM's searches, to reuse them")
     arguments, target = parser.parse_args(), tuner.Target("cpu", threads=1)
     lists = (Path(__file__).parent / "workloads").glob("*.json")
-    workloads = {workload.name: workload for path in lists for workload in read_file(path)}
+    workloads = {
+        workload.name: workload for path in lists for workload in tuner.read_workloads(path)
+    }
     logging.disable(logging.WARNING)
     print_header("layer", "TVM's search", "ours", "TVM's kernel", "ours", "ratio")
     for name in arguments.layers:

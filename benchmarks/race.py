@@ -14,7 +14,6 @@ import torch
 import tuner
 from benchmarks.markdown import print_header, print_row
 from benchmarks.peers import Runner
-from tuner.cli.workloads import read_file
 
 _TURNS = 11
 
@@ -66,7 +65,9 @@ def print_tables(
     tables: dict[str, dict[str, Row]] = {}
     with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
         for path in arguments.lists:
-            workloads = [w for w in read_file(path) if re.search(arguments.match, str(w))]
+            workloads = [
+                w for w in tuner.read_workloads(path) if re.search(arguments.match, str(w))
+            ]
             if not workloads:
                 continue
             print_header(path.stem, "ratio", "untuned", *columns)

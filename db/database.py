@@ -1,8 +1,10 @@
 """Finds the database behind `db=`, and runs transactions on it."""
 
 import os
+import sqlite3
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
 from importlib import import_module
 from pathlib import Path
@@ -21,6 +23,12 @@ Address = str | os.PathLike[str] | None
 
 _BUSY_SECONDS = 60
 _MIGRATION_LOCK = 0x74756E6572  # "tuner"
+_SQLITE_CAUSES = {
+    sqlite3.SQLITE_BUSY: f"another process has held it for over {_BUSY_SECONDS} s",
+    sqlite3.SQLITE_FULL: "the disk is full",
+    sqlite3.SQLITE_IOERR: "the disk is full, over its quota, or failing",
+    sqlite3.SQLITE_READONLY: "it is read-only",
+}
 
 
 def default_address() -> str:
@@ -41,6 +49,12 @@ def aware(moment: datetime) -> datetime:
     return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
+def is_writable(log: Path) -> bool:
+    """SQLite also needs the folder, for its journal."""
+    folder = next(parent for parent in log.resolve().parents if parent.exists())
+    return os.access(folder, os.W_OK) and (os.access(log, os.W_OK) or not log.exists())
+
+
 class Database:
     """Reading never creates a log: one that is not there yet reads as empty."""
 
@@ -51,6 +65,7 @@ class Database:
         self.location = str(self._file or url.set(query={}).render_as_string(hide_password=True))
         self._engine = _engine(url)
         self._is_current = False
+        self._copy: tempfile.TemporaryDirectory[str] | None = None
 
     def close(self) -> None:
         self._engine.dispose()
@@ -62,6 +77,8 @@ class Database:
                 revision = stored_revision(connection, self.location)
             if revision == REVISION:
                 self._is_current = True
+            elif revision is not None and self._file and not is_writable(self._file):
+                self._migrate_copy(self._file)
             elif revision is not None:
                 self._migrate()
         return self._is_current
@@ -76,8 +93,30 @@ class Database:
     def writing(self) -> Iterator[Connection]:
         if not self.exists():
             self._migrate()
+        if self._copy:
+            raise LogError(f"cannot write the log {self.location}: it is read-only")
         with self._transaction("write", writes=True) as connection:
             yield connection
+
+    def shrink(self) -> None:
+        """Give a file's free pages back to the disk, if there is room to rewrite it."""
+        if self._file:
+            with suppress(sqlite3.Error), closing(self._engine.raw_connection()) as connection:
+                connection.cursor().execute("VACUUM")
+
+    def _migrate_copy(self, original: Path) -> None:
+        """An older log that is read-only is read through a private copy."""
+        self._copy = tempfile.TemporaryDirectory(prefix="tuner-")
+        copy = Path(self._copy.name) / original.name
+        with (
+            self._transaction("copy", writes=False) as connection,
+            closing(sqlite3.connect(copy)) as destination,
+        ):
+            source: Any = connection.connection.driver_connection
+            source.backup(destination)
+        self._engine.dispose()
+        self._engine = _engine(_parse(copy))
+        self._migrate()
 
     def _migrate(self) -> None:
         with self._transaction("create or upgrade", writes=True) as connection:
@@ -95,11 +134,14 @@ class Database:
                 self._file.parent.mkdir(parents=True, exist_ok=True)
             with self._engine.execution_options(writes=writes).begin() as connection:
                 yield connection
-        except (SQLAlchemyError, OSError) as error:
-            cause = str(error.orig if isinstance(error, DBAPIError) else error).strip()
-            raise LogError(
-                f"cannot {verb} the log {self.location}: {cause.splitlines()[0]}"
-            ) from error
+        except (SQLAlchemyError, sqlite3.Error, OSError) as error:
+            raise LogError(f"cannot {verb} the log {self.location}: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    original = error.orig if isinstance(error, DBAPIError) else error
+    plainly = _SQLITE_CAUSES.get(getattr(original, "sqlite_errorcode", 0) & 0xFF)
+    return plainly or str(original).strip().splitlines()[0]
 
 
 def _is_absent(path: Path) -> bool:

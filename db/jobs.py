@@ -13,7 +13,7 @@ from tuner.core.trial import Phase, Trial
 from tuner.db.database import Database, aware, insert
 from tuner.db.models import jobs, trials
 
-_UNFINISHED = jobs.c.state.in_([JobState.QUEUED.value, JobState.RUNNING.value])
+UNFINISHED = jobs.c.state.in_([JobState.QUEUED.value, JobState.RUNNING.value])
 
 
 class JobTable:
@@ -43,7 +43,7 @@ class JobTable:
     def queue(self) -> list[Any]:
         """A few columns of each unfinished job, the most urgent first."""
         columns = (jobs.c.id, jobs.c.device, jobs.c.priority, jobs.c.state, jobs.c.message)
-        query = select(*columns).where(_UNFINISHED).order_by(jobs.c.priority.desc(), jobs.c.number)
+        query = select(*columns).where(UNFINISHED).order_by(jobs.c.priority.desc(), jobs.c.number)
         return self._database.read(query)
 
     def counts(self) -> dict[JobState, int]:
@@ -53,7 +53,7 @@ class JobTable:
     def update(self, job: str, **changes: Any) -> bool:
         """Change a job unless it has ended, so that a cancellation always stands."""
         with self._database.writing() as connection:
-            statement = update(jobs).where(jobs.c.id == job, _UNFINISHED).values(changes)
+            statement = update(jobs).where(jobs.c.id == job, UNFINISHED).values(changes)
             return bool(connection.execute(statement).rowcount)
 
     def save_results(self, job: str, results: list[dict[str, Any]]) -> None:
@@ -83,7 +83,7 @@ def _room(connection: Connection, job: str, key: str) -> float:
     """None is left after the final round, which a straggler must not overturn."""
     own = select(trials.c.phase, func.count()).where(trials.c.key == key, trials.c.job == job)
     spent = {phase: count for phase, count in connection.execute(own.group_by(trials.c.phase))}  # noqa: C416
-    row = connection.execute(select(jobs.c.trials).where(jobs.c.id == job, _UNFINISHED)).first()
+    row = connection.execute(select(jobs.c.trials).where(jobs.c.id == job, UNFINISHED)).first()
     if row is None or Phase.FINAL.value in spent:
         return 0
     return math.inf if row.trials is None else row.trials - sum(spent.values())

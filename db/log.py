@@ -1,29 +1,30 @@
 """The log: every trial, and the best config for each workload and target."""
 
-from collections.abc import Sequence
-from datetime import UTC
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
-from sqlalchemy import Connection, func, select, update
+from sqlalchemy import func, select, update
 
 from tuner.core.device import Device
 from tuner.core.errors import InputError
-from tuner.core.schedule import Record, key_for, key_of
+from tuner.core.schedule import Record, key_for
 from tuner.core.store import Answer
 from tuner.core.target import ResolvedTarget
 from tuner.core.trial import Status, Trial
 from tuner.core.workload import Workload
 from tuner.db import winners
-from tuner.db.database import Address, Database, insert
+from tuner.db.database import Address, Database
 from tuner.db.jobs import JobTable, affordable
+from tuner.db.merge import Arrival, Merged, merge
 from tuner.db.misses import MissTable
 from tuner.db.models import devices, schedules, trials
 from tuner.db.nearest import Neighbours, explain_miss
-from tuner.db.rows import read_record, read_trial
+from tuner.db.prune import prune
+from tuner.db.rows import read_record, read_trial, store_device, store_trials
 from tuner.db.runner_lease import RunnerLease
 
 _NEIGHBOURS = 4  # records that come with a miss
+_PAGE = 1000
 
 
 class Log:
@@ -59,10 +60,7 @@ class Log:
 
     def add_device(self, device: Device) -> None:
         with self._database.writing() as connection:
-            row = {"name": device.name, "record": device.to_dict()}
-            connection.execute(
-                insert(connection.dialect.name, devices).values(row).on_conflict_do_nothing()
-            )
+            store_device(connection, device)
 
     def devices(self) -> list[Device]:
         rows = self._database.read(select(devices).order_by(devices.c.name))
@@ -77,13 +75,15 @@ class Log:
         With `within_budgets`, leave out any that its job has ended without, or has no room for.
         """
         with self._database.writing() as connection:
-            new = _store(connection, affordable(connection, batch) if within_budgets else batch)
+            new = store_trials(
+                connection, affordable(connection, batch) if within_budgets else batch
+            )
             winners.challenge(connection, new)
         return new
 
     def settle(self, finals: Sequence[Trial], default: Trial) -> None:
         with self._database.writing() as connection:
-            if _store(connection, finals):
+            if store_trials(connection, finals):
                 winners.settle(connection, finals, default)
 
     def invalidate(self, job: str | None = None, worker: str | None = None) -> int:
@@ -102,6 +102,25 @@ class Log:
             winners.replace_invalidated(connection)
         self._neighbours.clear()
         return count
+
+    def merge(self, arrivals: Iterable[Arrival]) -> Merged:
+        """Take in another log's trials, and those of its schedules that supersede this one's."""
+        self._neighbours.clear()
+        return merge(self._database, arrivals)
+
+    def prune(self, keep: int = 50, older_than: float | None = None, dry_run: bool = False) -> int:
+        """Delete trials, and return how many; `dry_run` only counts them.
+
+        These stay: every schedule's, the `keep` fastest of each workload and target, those of
+        unfinished jobs, and any younger than `older_than` seconds.
+        """
+        return prune(self._database, keep, older_than, dry_run)
+
+    def all_trials(self) -> Iterator[Trial]:
+        cursor = None
+        while page := self.trial_page(_PAGE, cursor):
+            yield from (trial for _, trial in page)
+            cursor = page[-1][0]
 
     def trials(self, key: str) -> list[Trial]:
         query = select(trials).where(trials.c.key == key).order_by(trials.c.number)
@@ -185,18 +204,3 @@ class Log:
             known = {device.name: device for device in self.devices()}
             index = self._neighbours[op] = Neighbours(rows, known, index)
         return index
-
-
-@cache
-def _insert_trial(dialect: str) -> Any:
-    return insert(dialect, trials).on_conflict_do_nothing().returning(trials.c.id)
-
-
-def _store(connection: Connection, batch: Sequence[Trial]) -> list[Trial]:
-    """Returns those that were new."""
-    distinct = {trial.id: trial for trial in batch}.values()
-    rows = [
-        t.to_dict() | {"key": key_of(t), "created": t.created.astimezone(UTC)} for t in distinct
-    ]
-    new = set(connection.scalars(_insert_trial(connection.dialect.name), rows) if rows else ())
-    return [trial for trial in distinct if trial.id in new]

@@ -13,6 +13,8 @@ from tuner.db.database import insert
 from tuner.db.models import schedules, trials
 from tuner.db.rows import read_trial
 
+_UNSAFE = (Status.WRONG_RESULT, Status.CRASH)
+
 
 def challenge(connection: Connection, batch: Sequence[Trial]) -> None:
     """A verified trial takes over if it is faster."""
@@ -32,9 +34,38 @@ def settle(connection: Connection, finals: Sequence[Trial], default: Trial) -> N
         return
     # With no winner, the best stands unless it has just shown itself to be unsafe.
     own = schedules.c.key == key_of(default)
-    unsafe = [t.config for t in finals if t.status in (Status.WRONG_RESULT, Status.CRASH)]
+    unsafe = [trial.config for trial in finals if trial.status in _UNSAFE]
     if connection.scalar(select(schedules.c.config).where(own)) in unsafe:
         connection.execute(delete(schedules).where(own))
+
+
+def adopt(connection: Connection, trial: str, settled: bool, default_latency: float | None) -> bool:
+    """Weigh another log's winner against this one's, as if they had come in the order of time.
+
+    Returns whether it took over. Its trial is stored already.
+    """
+    theirs = read_trial(connection.execute(select(trials).where(trials.c.id == trial)).one())
+    key = key_of(theirs)
+    failed_since = select(trials.c.config).where(
+        trials.c.key == key,
+        trials.c.status.in_(_UNSAFE),
+        trials.c.phase == Phase.FINAL,
+        trials.c.created > theirs.created,
+        ~trials.c.invalidated,
+    )
+    if not _fastest_first([theirs]) or theirs.config in connection.scalars(failed_since).all():
+        return False
+    holder = select(trials, schedules.c.settled, schedules.c.default_latency).join_from(
+        schedules, trials, trials.c.id == schedules.c.trial
+    )
+    claims = [(theirs, settled, default_latency)]
+    if held := connection.execute(holder.where(schedules.c.key == key)).one_or_none():
+        claims.append((read_trial(held), held.settled, held.default_latency))
+        connection.execute(delete(schedules).where(schedules.c.key == key))
+    for claim in sorted(claims, key=lambda claim: (claim[0].created, claim[0].id)):
+        _crown(connection, *claim)
+    winner = connection.scalar(select(schedules.c.trial).where(schedules.c.key == key))
+    return not held or winner != held.id
 
 
 def replace_invalidated(connection: Connection) -> None:

@@ -1,5 +1,6 @@
 import dataclasses
 import importlib.util
+import os
 
 import platformdirs
 import pytest
@@ -48,6 +49,31 @@ def target():
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the CUDA tests on a real device")
+    parser.addoption("--all", action="store_true", help="run the slow tests too")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (config.getoption("--all") or config.getoption("--gpu") or os.environ.get("CI")):
+        for item in items:
+            for slow in item.iter_markers("slow"):
+                item.add_marker(pytest.mark.skip(f"slow: {slow.args[0]}; run `make test ALL=1`"))
+
+
+class ModuleWithExtras(pytest.Module):
+    """Skipped if it needs a large package that only the whole suite installs."""
+
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            missing = getattr(error.__cause__, "name", None)
+            if missing in ("nbclient", "playwright", "torch", "transformers"):
+                skip_unless_in_ci(f"{self.nodeid} needs {missing}; run `make test ALL=1`")
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return ModuleWithExtras.from_parent(parent, path=module_path)
 
 
 @pytest.fixture(scope="session")

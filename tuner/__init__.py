@@ -41,6 +41,9 @@ if TYPE_CHECKING:
     from tuner.core.trial import Trial as Trial
     from tuner.core.workload import Workload as Workload
     from tuner.db.log import Log as Log
+    from tuner.files.log_export import export_log as export_log
+    from tuner.files.log_export import import_log as import_log
+    from tuner.files.workload_list import read_workloads as read_workloads
     from tuner.runtime.devices import devices as devices
     from tuner.runtime.kernel import Kernel as Kernel
     from tuner.search.result import Result as Result
@@ -74,6 +77,8 @@ _EXPORTS = {
     "core.trial": "Trial",
     "core.workload": "Workload",
     "db.log": "Log",
+    "files.log_export": "export_log import_log",
+    "files.workload_list": "read_workloads",
     "runtime.devices": "devices",
     "runtime.kernel": "Kernel",
     "search.result": "Result",

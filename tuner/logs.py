@@ -4,8 +4,10 @@ import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+from tuner.core.errors import InputError
 from tuner.core.store import Store
 from tuner.db.database import default_address, is_service
+from tuner.db.log import Log
 
 LogLike = str | os.PathLike[str] | Store | None
 
@@ -23,8 +25,14 @@ def open_log(db: LogLike) -> Iterator[Store]:
 
         log = RemoteLog(str(address))
     else:
-        from tuner.db.log import Log
-
         log = Log(address)
     with closing(log):
+        yield log
+
+
+@contextmanager
+def open_sql_log(db: LogLike, command: str) -> Iterator[Log]:
+    with open_log(db) as log:
+        if not isinstance(log, Log):
+            raise InputError(f"{command} works on the service's database, and not on its address")
         yield log

@@ -2,12 +2,10 @@ import contextlib
 import json
 import os
 import pty
-import signal
 
 import pytest
 
-import tuner
-from tests.support import ROOT, children_of, is_running, python, run_python, run_tuner, wait_until
+from tests.support import ROOT, python, run_python, run_tuner
 
 DENSE = ["dense", "m=8", "n=32", "k=16", "--threads", "1"]
 
@@ -90,16 +88,19 @@ def test_mistake_gets_one_line_and_its_exit_code(arguments, code, message):
     assert message in line
 
 
-def test_ctrl_c_prints_the_best_so_far_and_leaves_no_child():
-    with python("-m", "tuner", "tune", *DENSE, "--time", "3m") as process:
-        wait_until(lambda: len(tuner.Log().latest_trials(100)) >= 3)
-        (child,) = children_of(process.pid)
-        process.send_signal(signal.SIGINT)
-        stdout, stderr = process.communicate()
-    assert process.returncode == 130
-    assert "dense m=8 n=32 k=16" in stdout
-    assert "Traceback" not in stderr
-    assert not is_running(child)
+def test_doctor_tunes_a_kernel_names_what_is_missing_and_makes_no_log(db):
+    result = run_tuner("doctor", "--json", env={"CC": "no-such-cc"})
+    found = {finding.pop("part"): finding for finding in json.loads(result.stdout)}
+    assert [found[part]["state"] for part in ("tuner", "cpu", "log")] == ["ok"] * 3
+    assert found["C libraries"]["state"] == "missing"
+    assert "no-such-cc" in found["C libraries"]["detail"]
+    assert (result.returncode, db.exists()) == (0, False)
+
+
+def test_doctor_fails_for_a_log_that_cannot_be_read():
+    result = run_tuner("doctor", "--db", __file__)
+    assert result.returncode == 1
+    assert "not a database" in next(line for line in result.stdout.splitlines() if "broken" in line)
 
 
 def test_help_loads_no_heavy_library():

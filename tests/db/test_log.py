@@ -1,5 +1,7 @@
+import shutil
 import sqlite3
 from contextlib import closing
+from subprocess import PIPE
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -8,7 +10,7 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import NullPool, create_engine
 
 import tuner
-from tests.support import make_trial, python
+from tests.support import ROOT, make_trial, python
 from tuner.core.job import Job
 from tuner.core.schedule import key_for
 from tuner.core.trial import Phase, Status
@@ -102,7 +104,20 @@ def test_invalidated_winner_gives_way_to_the_last_sound_final_round(log, target,
     assert (log.invalidate(job="good"), log.records()) == (3, [])
 
 
-def test_log_of_the_first_schema_is_migrated_with_its_rows(database, target):
+@pytest.mark.parametrize("revision", [f"{number:04}" for number in range(1, int(REVISION) + 1)])
+def test_log_that_each_schema_version_wrote_opens_whole(db, revision):
+    shutil.copy(ROOT / "tests" / "db" / "logs" / f"{revision}.sqlite", db)
+    with closing(sqlite3.connect(db)) as old:
+        assert old.execute("SELECT * FROM alembic_version").fetchall() == [(revision,)]
+        written = old.execute("SELECT id, latency FROM trials ORDER BY number").fetchall()
+        ((winner, device),) = old.execute("SELECT trial, device FROM schedules")
+    with tuner.Log(db) as log:
+        assert [(trial.id, trial.latency) for trial in log.all_trials()] == written
+        assert tuner.best(WORKLOAD, tuner.Target(device, 1), db=log).trial == winner
+        assert log.jobs.queue() == []
+
+
+def test_first_schema_is_migrated_in_either_database(database, target):
     with engine(database).begin() as connection:
         upgrade(connection, "0001")
         connection.execute(devices.insert(), {"name": "old", "record": target.device.to_dict()})
@@ -197,13 +212,18 @@ def test_foreign_file_is_refused_and_left_unchanged(db, target, make, message):
     assert db.read_bytes() == before
 
 
-def test_processes_may_create_and_write_one_log_at_once(database):
+@pytest.mark.slow("starts 16 processes")
+def test_sixteen_processes_may_create_and_write_one_log_at_once(database):
     script = (
-        "import tuner; from tests.support import make_trial, cpu_with\n"
-        "log, target = tuner.Log(), cpu_with('sse2'); log.add_device(target.device)\n"
-        "workload = tuner.Workload('dense', m=1, n=1, k=1)\n"
-        "for _ in range(10): log.add_trial(make_trial(workload, target, 1.0))"
+        "import alembic.command, tuner; from tests.support import make_trial, cpu_with\n"
+        "target, workload = cpu_with('sse2'), tuner.Workload('dense', m=1, n=1, k=1)\n"
+        "log, trials = tuner.Log(), [make_trial(workload, target, 1.0) for _ in range(10)]\n"
+        "input('ready\\n'); log.add_device(target.device)\n"
+        "for trial in trials: log.add_trial(trial)"
     )
-    writers = [python("-c", script, env={"TUNER_DB": database}) for _ in range(4)]
-    assert [writer.communicate()[1] for writer in writers] == [""] * 4
-    assert len(tuner.Log(database).latest_trials(100)) == 40
+    writers = [python("-c", script, env={"TUNER_DB": database}, stdin=PIPE) for _ in range(16)]
+    assert [writer.stdout.readline() for writer in writers] == ["ready\n"] * 16
+    for writer in writers:
+        print(file=writer.stdin, flush=True)
+    assert [writer.communicate()[1] for writer in writers] == [""] * 16
+    assert len(tuner.Log(database).latest_trials(200)) == 160

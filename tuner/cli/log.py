@@ -1,10 +1,13 @@
 """`tuner log`."""
 
+import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import tuner
 from tuner.cli import options
+from tuner.core.durations import parse_duration
 from tuner.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -36,6 +39,60 @@ def list_log(
 
 
 @app.command()
+def export(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="`-` is standard output.")] = "-",
+    format: Annotated[
+        str | None, typer.Option(metavar="NAME", help="jsonl or csv.  [default: by FILE's suffix]")
+    ] = None,
+    db: options.Db = None,
+) -> None:
+    """Write every trial and schedule as JSON Lines, or as CSV for a spreadsheet."""
+    count = tuner.export_log(sys.stdout if file == "-" else file, db=db, format=format)
+    print(f"exported {_count(count, 'trial')}", file=sys.stderr)
+
+
+@app.command("import")
+def import_log(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="`-` is standard input.")],
+    db: options.Db = None,
+    json: options.Json = False,
+) -> None:
+    """Merge an export into the log. Trials that it has already are passed over."""
+    from tuner.cli import output
+
+    merged = tuner.import_log("/dev/stdin" if file == "-" else file, db=db)
+    if json:
+        output.print_json([vars(merged)], single=True)
+    else:
+        added = f"{_count(merged.new, 'new trial')} and {_count(merged.schedules, 'schedule')}"
+        print(f"imported {added}; the log had {merged.known} of the trials already")
+
+
+@app.command()
+def prune(
+    keep: Annotated[
+        int, typer.Option(min=0, metavar="N", help="The fastest trials of each workload to keep.")
+    ] = 50,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Keep younger trials too: 12h, 30d.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count them.")] = False,
+    db: options.Db = None,
+    json: options.Json = False,
+) -> None:
+    """Delete slow and failed trials. Every best schedule stays."""
+    from tuner.cli import output
+    from tuner.logs import open_sql_log
+
+    with open_sql_log(db, "prune") as log:
+        count = log.prune(keep, parse_duration("--older-than", older_than), dry_run)
+    if json:
+        output.print_json([{"pruned": count}], single=True)
+    else:
+        print(f"{'would prune' if dry_run else 'pruned'} {_count(count, 'trial')}")
+
+
+@app.command()
 def invalidate(
     job: Annotated[str | None, typer.Option(metavar="ID", help="The trials of this job.")] = None,
     worker: Annotated[
@@ -55,7 +112,11 @@ def invalidate(
     if json:
         output.print_json([{"invalidated": count}], single=True)
     else:
-        print(f"invalidated {count} trial{'s' * (count > 1)}")
+        print(f"invalidated {_count(count, 'trial')}")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _list_schedules(log: "Store", json: bool) -> None:

@@ -1,6 +1,7 @@
 """The `tuner` command: its subcommands, and how errors become exit codes."""
 
 import io
+import os
 import sys
 import warnings
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import tuner
-from tuner.cli import best, build, devices, jobs, log, serve, show, tune, worker
+from tuner.cli import best, build, devices, doctor, jobs, log, serve, show, tune, worker
 from tuner.core.errors import InputError, TunerError
 
 app = typer.Typer(
@@ -24,6 +25,7 @@ app.command()(build.build)
 app.command()(show.show)
 app.add_typer(log.app, name="log")
 app.command()(devices.devices)
+app.command()(doctor.doctor)
 app.command()(serve.serve)
 app.command()(worker.worker)
 app.add_typer(jobs.app, name="jobs")
@@ -54,7 +56,16 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a label in an ASCII locale
     try:
-        sys.exit(app(prog_name="tuner", standalone_mode=False))
+        code = app(prog_name="tuner", standalone_mode=False)
+        sys.stdout.flush()
+        sys.exit(code)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):  # as after `| head`
+            print(f"error: {error}", file=sys.stderr)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting flushes again
+        sys.exit(1)
     except typer.TyperException as error:
         message = error.format_message()  # with no arguments at all, the help
         print(message if message.startswith("Usage:") else f"error: {message}", file=sys.stderr)

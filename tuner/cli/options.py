@@ -6,7 +6,9 @@ import typer
 
 from tuner.core.plugins import load_plugin
 
-_WORKLOAD_HELP = "An op and its fields, as in `dense m=128 n=768 k=768`, or a JSON or ONNX file."
+_WORKLOAD_HELP = (
+    "An op and its fields, as in `dense m=128 n=768 k=768`, a JSON or CSV list, or an ONNX model."
+)
 
 Workloads = Annotated[list[str], typer.Argument(metavar="WORKLOAD", help=_WORKLOAD_HELP)]
 OptionalWorkloads = Annotated[

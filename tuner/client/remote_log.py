@@ -1,7 +1,7 @@
 """The service's log, as a `Store`."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeVar
@@ -64,6 +64,10 @@ class RemoteLog:
         query = {"key": key, "limit": _PAGE}
         pages = self._patiently(lambda: [*self._service.pages(wire.Trials, "/v1/trials", **query)])
         return [trial.to_trial() for page in pages for trial in page.trials]
+
+    def all_trials(self) -> Iterator[Trial]:
+        pages = self._service.pages(wire.Trials, "/v1/trials", limit=_PAGE)
+        return (trial.to_trial() for page in pages for trial in page.trials)
 
     def latest_trials(self, limit: int, failed: bool = False) -> list[Trial]:
         query = {"newest": True, "failed": failed, "limit": min(limit, _PAGE)}

@@ -141,7 +141,8 @@ class TrialModel(BaseModel):
         return self
 
     def to_trial(self) -> Trial:
-        return Trial(**self.model_dump(exclude={"latency", "config"}), config=Config(self.config))
+        fields = self.model_dump(include=TrialModel.model_fields.keys() - {"latency", "config"})
+        return Trial(**fields, config=Config(self.config))
 
 
 class RecordModel(BaseModel):

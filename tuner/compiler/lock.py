@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +13,7 @@ from tuner.core.device import Device
 from tuner.core.errors import ConfigError, InputError, NoScheduleError
 from tuner.core.schedule import Schedule, key_for, schedule_key
 from tuner.core.target import ResolvedTarget
+from tuner.files.text import writing
 from tuner.templates.catalog import Catalog
 
 _FORMAT, _VERSION = "tuner-lock", 1
@@ -109,11 +109,5 @@ def write_lock(
     ]
     header = {"format": _FORMAT, "version": _VERSION, "device": target.device.to_dict()}
     text = json.dumps(header | {"threads": target.threads, **more, "schedules": entries}, indent=1)
-    draft = Path(f"{os.fspath(path)}.{os.getpid()}.part")
-    try:
-        draft.write_text(f"{text}\n")
-        draft.replace(path)
-    except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
-        raise InputError(f"cannot write the lock file {path}: {error.strerror}") from None
+    with writing(path) as file:
+        file.write(f"{text}\n")

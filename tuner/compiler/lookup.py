@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tuner.core.errors import ConfigError, NoScheduleError, ServiceDownError, TunerWarning
+from tuner.core.errors import ConfigError, LogError, NoScheduleError, ServiceDownError, TunerWarning
 from tuner.core.schedule import Record, Schedule
 from tuner.core.store import Answer, Store
 from tuner.core.target import TargetLike
@@ -53,7 +53,10 @@ def look_up(
             schedule = replace(schedule, reason=reason)
         schedules.append(schedule)
     if record_misses and (missed := [s.workload for s in schedules if s.source != "exact"]):
-        log.add_misses(missed, catalogs[0].target)
+        try:
+            log.add_misses(missed, catalogs[0].target)
+        except LogError as error:  # a log that cannot be written still answers
+            warnings.warn(f"misses are not recorded: {error}", TunerWarning, stacklevel=3)
     insist(schedules if strict else ())
     return schedules
 

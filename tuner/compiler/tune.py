@@ -1,5 +1,6 @@
 """`tuner.tune`, for workloads and for whole models."""
 
+import os
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from tuner.core.errors import InputError
 from tuner.core.target import TargetLike
 from tuner.core.trial import Cold
 from tuner.core.workload import as_workload
+from tuner.files.workload_list import read_workloads
 from tuner.logs import LogLike
 from tuner.measure.local import LocalMeasurer
 from tuner.search.budget import Budget, check_seconds
@@ -35,9 +37,10 @@ def tune(
 ) -> Any:
     """Search for the fastest kernel, and log every trial.
 
-    Returns a `Result`; or a list of them, in order, for a list of workloads. A workload with a
-    run-time size stands for the list of its typical sizes. A `Graph` or an ONNX model stands for
-    its `tuner.workloads` at `sizes` and `shapes`, and gives one result for each distinct one.
+    Returns a `Result`; or a list of them, in order, for a list of workloads or a file of them.
+    A workload with a run-time size stands for the list of its typical sizes. A `Graph` or an ONNX
+    model stands for its `tuner.workloads` at `sizes` and `shapes`, and gives one result for each
+    distinct one.
 
     `trials` is for each workload and `time_limit`, in seconds, for the whole call; with neither,
     each workload gets 200 trials. Time goes where latency times uses can still fall most, and a
@@ -56,9 +59,9 @@ def tune(
         raise InputError(f'cold_cache must be True, False or "weights", not {cold_cache!r}')
     if cold_cache is None:
         cold_cache = "weights" if is_whole else False
-    is_list = is_whole or (
-        isinstance(workload, Iterable) and not isinstance(workload, Mapping | str)
-    )
+    if not is_whole and isinstance(workload, str | os.PathLike):
+        workload = read_workloads(workload)
+    is_list = is_whole or (isinstance(workload, Iterable) and not isinstance(workload, Mapping))
     items: Any = (
         workloads(workload, target, sizes=sizes, shapes=shapes, db=db) if is_whole else workload
     )

@@ -1,6 +1,6 @@
 """What tuner needs from a log, wherever it is kept."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -47,6 +47,9 @@ class Store(Protocol):
 
     def trials(self, key: str) -> list[Trial]:
         """The trials under a key, oldest first."""
+
+    def all_trials(self) -> Iterator[Trial]:
+        """Oldest first, read a page at a time."""
 
     def latest_trials(self, limit: int, failed: bool = False) -> list[Trial]:
         """The newest trials, oldest first; with `failed`, only those that failed."""

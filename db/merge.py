@@ -1,0 +1,59 @@
+"""Merges another log's trials and schedules into this one."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Literal, NamedTuple
+
+from sqlalchemy import update
+
+from tuner.core.device import Device
+from tuner.core.trial import Trial
+from tuner.db import winners
+from tuner.db.database import Database
+from tuner.db.models import trials
+from tuner.db.rows import store_device, store_trials
+
+_BATCH = 500
+
+
+class Arrival(NamedTuple):
+    """A trial, and whether it was its key's best in the log that it comes from."""
+
+    trial: Trial
+    device: Device
+    best: Literal["leading", "settled"] | None = None
+    default_latency: float | None = None
+
+
+@dataclass
+class Merged:
+    """Counts of trials that were `new` or `known`, and of `schedules` that changed hands."""
+
+    new: int = 0
+    known: int = 0
+    schedules: int = 0
+
+
+def merge(database: Database, arrivals: Iterable[Arrival]) -> Merged:
+    """In one transaction, which is not begun for a file that is bad from the start."""
+    rest, merged, claims = iter(arrivals), Merged(), []
+    batches = iter(lambda: list(islice(rest, _BATCH)), [])
+    if not (first := next(batches, None)):
+        return merged
+    with database.writing() as connection:
+        for batch in chain([first], batches):
+            for device in {arrival.device for arrival in batch}:
+                store_device(connection, device)
+            new = len(store_trials(connection, [arrival.trial for arrival in batch]))
+            merged.new, merged.known = merged.new + new, merged.known + len(batch) - new
+            if disowned := [arrival.trial.id for arrival in batch if arrival.trial.invalidated]:
+                connection.execute(
+                    update(trials).where(trials.c.id.in_(disowned)).values(invalidated=True)
+                )
+            claims += [
+                (a.trial.id, a.best == "settled", a.default_latency) for a in batch if a.best
+            ]
+        winners.replace_invalidated(connection)
+        merged.schedules = sum(winners.adopt(connection, *claim) for claim in claims)
+    return merged

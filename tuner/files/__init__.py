@@ -1,0 +1,1 @@
+"""The files that people hand to tuner: workload lists, and exports of a log."""

@@ -1,0 +1,66 @@
+"""Reads a text file however it was saved, and writes one whole or not at all."""
+
+import codecs
+import errno
+import io
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from tuner.core.errors import InputError, TunerError
+
+FilePath = str | os.PathLike[str]
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_WINDOWS = "tuner.windows-1252"
+
+
+def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error(_WINDOWS, _as_windows_text)
+
+
+def read_lines(path: FilePath, longest: int) -> Iterator[str]:
+    """Lines of UTF-8, UTF-16 or UTF-32. Bytes that are not UTF-8 are taken as Windows-1252."""
+    try:
+        with Path(path).open("rb") as file:
+            encoding = json.detect_encoding(file.peek(4)[:4])
+            errors = _WINDOWS if encoding.startswith("utf-8") else "strict"
+            text = io.TextIOWrapper(file, encoding, errors, newline="")
+            for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), start=1):
+                if "\0" in line:
+                    raise InputError(f"{path} is not a text file; save it as JSON or CSV")
+                if len(line) > longest:
+                    raise InputError(f"{path}, line {number}: is over {longest:,} characters long")
+                yield line.lstrip("\ufeff")  # files that were joined have a mark each
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not a text file, or is cut short") from None
+
+
+@contextmanager
+def writing(path: FilePath, encoding: str = "utf-8") -> Iterator[TextIO]:
+    """A file that is there stays as it was until the new one is complete."""
+    try:
+        is_stream = Path(path).exists() and not Path(path).is_file()
+        final = Path(path if is_stream else os.path.realpath(path))
+        draft = final if is_stream else final.with_name(f".tuner-{uuid.uuid4().hex}")
+        try:
+            with draft.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+                yield file
+            if not is_stream:
+                draft.replace(final)
+        finally:
+            if not is_stream:
+                draft.unlink(missing_ok=True)
+    except OSError as error:
+        kind = TunerError if error.errno in _NO_ROOM else InputError
+        raise kind(f"cannot write {path}: {error.strerror}") from None

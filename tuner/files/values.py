@@ -1,0 +1,58 @@
+"""Values of fields, as people type them in a command or a cell."""
+
+import re
+from typing import Any
+
+MAX_LENGTH = 1000
+
+_WORDS = {"true": True, "false": False, "null": None}
+_TIMES = r"\s*[xX\u00d7*]\s*"
+_ITEM = r"(?:\d+(?:\.0+)?|\?)"
+
+
+def parse_value(text: str) -> Any:
+    """A number, a word, or a list: `1,3,8,8`, `1x3x8x8`, `1 3 8 8`, `[1, 3, 8, 8]` or `(1, 3)`."""
+    if len(text) > MAX_LENGTH:
+        raise ValueError(f"is over {MAX_LENGTH} characters long")
+    text = text.strip()
+    is_bracketed = text[:1] + text[-1:] in ("[]", "()")
+    inner = text[1:-1].strip() if is_bracketed else text
+    if re.search("[,;]", inner):
+        items = re.split("[,;]", inner.removesuffix(","))
+    elif re.fullmatch(rf"{_ITEM}(?:(?:{_TIMES}|\s+){_ITEM})+", inner):
+        items = re.split(rf"{_TIMES}|\s+", inner)
+    elif is_bracketed:
+        items = [inner] if inner else []
+    else:
+        return _parse_scalar(text)
+    if any(re.fullmatch(r"\s*0\d+\s*", item) for item in items):
+        raise ValueError(f"{text!r} may be one number or a list; write it as 1000, or as [1, 0]")
+    return [None if item.strip() == "None" else _parse_scalar(item) for item in items]
+
+
+def parse_count(text: str) -> Any:
+    """One whole number, which a spreadsheet may have saved as `1,024` or as `128,0`."""
+    text = text.strip()
+    if re.fullmatch(r"[1-9]\d{0,2}(?:[,\s'\u2019]\d{3}){1,6}", text) and text[-4:] != ",000":
+        return int(re.sub(r"\D", "", text))
+    return parse_value(text.replace(",", ".") if re.fullmatch(r"\d+,\d+", text) else text)
+
+
+def check_no_decimal_comma(text: str) -> None:
+    """For a field that takes a number or a list, where commas may be decimal ones."""
+    if match := re.fullmatch(r"(\d+),0+", text):
+        number = match[1]
+        raise ValueError(f"{text!r} may be one number or two; write {number}, or [{number}, 0]")
+
+
+def _parse_scalar(text: str) -> Any:
+    text = text.strip().strip("\"'")
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
+        whole, thousands = text.split(".")[0], text.replace(".", "")
+        raise ValueError(f"is ambiguous; write {whole} or {thousands}, with no separator")
+    for number in (int, float):
+        try:
+            return number(text)
+        except ValueError:
+            continue
+    return _WORDS.get(text.lower(), text)

@@ -1,0 +1,90 @@
+"""Workloads from a file of JSON, JSON Lines or CSV, or from typed fields."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from tuner.core.errors import InputError, WorkloadError
+from tuner.core.fields import Size
+from tuner.core.op import Op
+from tuner.core.registry import find_op
+from tuner.core.workload import Workload
+from tuner.files.records import Row, field_name, is_table, json_row, json_values, table_rows
+from tuner.files.text import FilePath, read_lines
+from tuner.files.values import check_no_decimal_comma, parse_count, parse_value
+
+MAX_CHARACTERS = 5_000_000
+MAX_WORKLOADS = 20_000
+
+
+def read_workloads(path: FilePath) -> list[Workload]:
+    """The workloads that a JSON, JSON Lines or CSV file lists."""
+    tabular, lines = is_table(path, _bounded_lines(path))
+    found = table_rows(path, lines, "op") if tabular else _json_rows(path, "".join(lines))
+    rows, workloads = list(islice(found, MAX_WORKLOADS + 1)), []
+    if not rows:
+        raise InputError(f"{path} lists no workloads")
+    if len(rows) > MAX_WORKLOADS:
+        raise InputError(f"{path} lists more than {MAX_WORKLOADS:,} workloads; split it")
+    for row in rows:
+        try:
+            workloads.append(typed_workload(row.fields, decimal_commas=row.delimiter == ";"))
+        except WorkloadError as error:
+            raise InputError(f"{row.place}: {error}") from None
+    return workloads
+
+
+def typed_workload(fields: Sequence[tuple[str, Any]], decimal_commas: bool = False) -> Workload:
+    """Names may be in any letter case, values may be text, and null leaves a field out."""
+    op = _find_op(next((value for name, value in fields if field_name(name) == "op"), None))
+    names = {field_name(name): name for name in (*op.model_fields, "op", "name", "sizes")}
+    given: dict[str, Any] = {}
+    for typed, value in fields:
+        name = typed if typed in op.model_fields else names.get(field_name(typed), typed)
+        if name in given:
+            raise WorkloadError(name, "is given twice")
+        try:
+            given[name] = _value(op, name, value, decimal_commas)
+        except ValueError as error:
+            raise WorkloadError(name, str(error)) from None
+    required = {name for name, field in op.model_fields.items() if field.is_required()}
+    kept = {name: value for name, value in given.items() if value is not None or name in required}
+    return Workload.from_dict(kept | {"op": op.name})
+
+
+def _find_op(name: Any) -> type[Op]:
+    if name is None:
+        raise WorkloadError("op", "is required")
+    try:
+        return find_op(name)
+    except WorkloadError:
+        return find_op(field_name(name) if isinstance(name, str) else name)
+
+
+def _value(op: type[Op], name: str, value: Any, decimal_commas: bool) -> Any:
+    kind: Any = op.model_fields[name].annotation if name in op.model_fields else None
+    if not isinstance(value, str) or kind is str or (kind is None and name != "sizes"):
+        return value
+    if kind in (int, Size):
+        return parse_count(value)
+    if decimal_commas:
+        check_no_decimal_comma(value)
+    return parse_value(value)
+
+
+def _bounded_lines(path: FilePath) -> Iterator[str]:
+    characters = 0
+    for line in read_lines(path, MAX_CHARACTERS):
+        if (characters := characters + len(line)) > MAX_CHARACTERS:
+            raise InputError(f"{path} is over {MAX_CHARACTERS:,} characters long; split it")
+        yield line
+
+
+def _json_rows(path: FilePath, text: str) -> Iterator[Row]:
+    for line, value in json_values(path, text):
+        if isinstance(value, dict) and list(value) == ["workloads"]:
+            value = value["workloads"]
+        if isinstance(value, list):
+            yield from (json_row(f"{path}, workload {n}", item) for n, item in enumerate(value, 1))
+        else:
+            yield json_row(f"{path}, line {line}", value)

@@ -150,6 +150,13 @@ def test_bad_row_is_named_and_nothing_is_imported(source, database, tmp_path, ch
     assert contents(tuner.Log(database)) == ([], [], [])
 
 
+def test_empty_file_is_no_export(tmp_path, db):
+    (tmp_path / "log.jsonl").touch()
+    with pytest.raises(tuner.InputError, match="holds no trials"):
+        tuner.import_log(tmp_path / "log.jsonl")
+    assert not db.exists()
+
+
 def test_export_overwrites_no_log(source):
     with pytest.raises(tuner.InputError, match="must not overwrite"):
         tuner.export_log(source.location, db=source)

@@ -104,6 +104,13 @@ def test_null_leaves_a_field_out_and_a_request_body_is_a_list(read):
     assert read(body, "job") == [tuner.Workload("dense", m=1, n=2, k=3)]
 
 
+def test_notes_are_passed_over_and_numbers_may_be_text(read):
+    pool = '{"op": "adaptive_avg_pool", "input": ["1", "4", 9], "output_size": "3", "Notes": "n/a"}'
+    assert read(pool, "a.json") == [
+        tuner.Workload("adaptive_avg_pool", input=[1, 4, 9], output_size=3)
+    ]
+
+
 BAD = [
     ("a.json", '[\n{"op": dense}]', "not valid JSON: .* at line 2, column 8"),
     ("a.json", "[]", "lists no workloads"),

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tuner.core.errors import printable
 from tuner.core.workload import spell_value
 
 _UNWRAPPED = 10_000  # columns, for a pipe or a file
@@ -22,8 +23,7 @@ def console(stderr: bool = False) -> Console:
 
 
 def plain(value: object) -> Text:
-    """Control characters are shown, not sent to the terminal."""
-    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value)))
+    return Text(printable(str(value)))
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

@@ -21,7 +21,7 @@ class WorkloadError(InputError):
         self.problem = problem
 
     def __str__(self) -> str:
-        return f"{self.field}: {self.problem}"
+        return printable(f"{self.field}: {self.problem}")
 
 
 class TargetError(InputError):
@@ -79,3 +79,8 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     for match in difflib.get_close_matches(str(word).lower(), by_lower_case, n=1):
         return f"did you mean {by_lower_case[match]!r}?"
     return f"choose from {', '.join(names)}"
+
+
+def printable(text: str) -> str:
+    """Control characters are shown, not sent to the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -41,7 +41,10 @@ def export_log(file: FilePath | TextIO, *, db: LogLike = None, format: str | Non
 def import_log(file: FilePath, *, db: LogLike = None) -> Merged:
     """Merge an export into a SQL log: all of it, or after an error none."""
     with open_sql_log(db, "import") as log:
-        return log.merge(_arrivals(file))
+        merged = log.merge(_arrivals(file))
+    if not merged.new + merged.known:
+        raise InputError(f"{file} holds no trials")
+    return merged
 
 
 def _rows(log: Store) -> Iterator[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Workloads from a file of JSON, JSON Lines or CSV, or from typed fields."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -15,6 +16,8 @@ from tuner.files.values import check_no_decimal_comma, parse_count, parse_value
 
 MAX_CHARACTERS = 5_000_000
 MAX_WORKLOADS = 20_000
+
+_NOTES = re.compile(r"(note|comment|remark|description)s?")
 
 
 def read_workloads(path: FilePath) -> list[Workload]:
@@ -41,6 +44,8 @@ def typed_workload(fields: Sequence[tuple[str, Any]], decimal_commas: bool = Fal
     given: dict[str, Any] = {}
     for typed, value in fields:
         name = typed if typed in op.model_fields else names.get(field_name(typed), typed)
+        if name not in op.model_fields and _NOTES.fullmatch(field_name(name)):
+            continue
         if name in given:
             raise WorkloadError(name, "is given twice")
         try:
@@ -63,8 +68,14 @@ def _find_op(name: Any) -> type[Op]:
 
 def _value(op: type[Op], name: str, value: Any, decimal_commas: bool) -> Any:
     kind: Any = op.model_fields[name].annotation if name in op.model_fields else None
-    if not isinstance(value, str) or kind is str or (kind is None and name != "sizes"):
+    if kind is None and name != "sizes":
         return value
+    if isinstance(value, list):
+        return [
+            parse_count(v) if isinstance(v, str) and v.strip().isdecimal() else v for v in value
+        ]
+    if not isinstance(value, str) or kind is str:
+        return value.strip() if isinstance(value, str) else value
     if kind in (int, Size):
         return parse_count(value)
     if decimal_commas:

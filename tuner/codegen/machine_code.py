@@ -20,6 +20,11 @@ _GENERIC_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
 _lock = threading.Lock()  # a target machine serves one compilation at a time
 
 
+def initialise_llvm() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
 def object_code(module: str, isa: InstructionSet) -> bytes:
     with _in_written_order():
         return bytes(_machine(isa).emit_object(_parse(module, isa)))
@@ -59,8 +64,7 @@ def _parse(text: str, isa: InstructionSet) -> Any:
 
 @cache
 def _machine(isa: InstructionSet) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    initialise_llvm()
     system = llvm.get_process_triple().partition("-")[2]
     features = [f"+{feature}" for feature in isa.features]
     return llvm.Target.from_triple(f"{isa.architecture}-{system}").create_target_machine(

@@ -9,6 +9,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from tuner.codegen.machine_code import initialise_llvm
+
 _library_numbers = itertools.count()
 _lock = threading.Lock()
 
@@ -30,4 +32,5 @@ def addresses_in(library: ctypes.CDLL, symbols: Iterable[str]) -> dict[str, int]
 
 @cache
 def _jit() -> Any:
+    initialise_llvm()  # the first code may have been compiled by another process
     return llvm.create_lljit_compiler()

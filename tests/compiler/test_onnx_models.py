@@ -53,6 +53,7 @@ def test_the_onnx_package_has_nine_graphs():
     assert len(LIGHT) == 9
 
 
+@pytest.mark.slow("runs whole networks")
 @pytest.mark.parametrize("name", LIGHT)
 def test_light_graph_with_random_weights(name, tmp_path):
     path = networks.randomised(name, tmp_path / "model.onnx")
@@ -65,6 +66,7 @@ def test_light_graph_with_random_weights(name, tmp_path):
     assert in_numpy(model) <= {"local_response_norm"}
 
 
+@pytest.mark.slow("runs whole networks")
 @pytest.mark.parametrize("network", [networks.mobilenet_v2, networks.resnext50])
 def test_exported_network_runs_any_batch_without_compiling_again(network, tmp_path, monkeypatch):
     path = networks.exported(network, tmp_path / "model.onnx", x={0: "batch"})
@@ -96,6 +98,14 @@ def test_reshapes_that_an_exporter_works_out_from_unknown_sizes(tmp_path):
     model, session = tuner.compile(path), session_of(path)
     for shape in ((1, 6, 5, 5), (3, 6, 4, 9)):
         assert_agree(model, session, random(*shape), random(4))
+
+
+def test_linear_layer_on_an_unknown_batch_of_sequences(tmp_path):
+    inputs = {"x": torch.zeros(2, 7, 6)}
+    path = networks.export(torch.nn.Linear(6, 4), tmp_path / "m.onnx", inputs, x={0: "n"})
+    model, session = tuner.compile(path), session_of(path)
+    for batch in (1, 3):
+        assert_agree(model, session, random(batch, 7, 6))
 
 
 def test_detection_head_runs_any_number_of_boxes():

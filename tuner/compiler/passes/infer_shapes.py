@@ -5,6 +5,7 @@ A size that changes is unknown; one that always follows an input's is that same 
 the function again, on the real sizes, and checks what was inferred.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Integral
@@ -12,7 +13,7 @@ from typing import Any
 
 from tuner.compiler.nodes import Node, Value, new_unknown
 from tuner.core.errors import ModelError
-from tuner.core.fields import UNKNOWN, Dims, Shape, Size
+from tuner.core.fields import UNKNOWN, Dims, Shape, Size, is_list, known
 from tuner.core.registry import find_op
 from tuner.core.workload import Workload
 
@@ -43,6 +44,8 @@ def output_shapes(node: Node) -> list[Shape]:
     if not unknowns:
         return list(workload_of(node, _filled(shapes, {})).fields.outputs().values())
     _check_channels(node)
+    if node.op == "reshape" and (spelt := _spelt_out(node.attributes.get("to"), shapes)):
+        return [spelt]
 
     fits: dict[tuple[int, ...], list[Shape]] = {}
 
@@ -101,6 +104,24 @@ def _check_channels(node: Node) -> None:
     if axis is not None and x.shape[axis:][:1] == (UNKNOWN,):
         shape = str(x.shape).replace("'", "")
         raise ModelError(f"{node} must know its channels, but {x.name} has shape {shape}")
+
+
+def _spelt_out(to: Any, shapes: Sequence[Shape]) -> Shape | None:
+    """A reshape's result, if no -1 leaves it to the count of elements.
+
+    Probes would rarely fit, for one of its unknowns is often the product of others.
+    """
+
+    def product(factors: list[Size]) -> Size:
+        if UNKNOWN not in factors:
+            return math.prod(known(tuple(factors)))
+        first, *others = (factor for factor in factors if factor != 1)
+        return new_unknown() if others else first
+
+    with suppress(TypeError, ValueError, IndexError):  # for the op to name
+        sizes = tuple(product([shapes[i][a] for i, a in n]) if is_list(n) else int(n) for n in to)
+        return sizes if min(known(sizes)) >= 0 else None
+    return None
 
 
 def _patterns(probe: int, count: int) -> set[tuple[int, ...]]:

@@ -1,6 +1,7 @@
 import dataclasses
 import importlib.util
 import os
+import signal
 
 import platformdirs
 import pytest
@@ -23,6 +24,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A shell's background job ignores Ctrl-C, and processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # This host's instructions with the shape of other CPUs' vector units, which LLVM makes do for.
 _HOST = tuner.devices()[0].instruction_set

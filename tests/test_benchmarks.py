@@ -1,7 +1,11 @@
 import gzip
 import json
 
+import pytest
+
 from tests.support import run_python
+
+pytestmark = pytest.mark.slow("runs the benchmarks")
 
 CONV = {"op": "group_conv2d", "out_channels": 8, "kernel": 3, "padding": 1, "groups": 2}
 WORKLOADS = [

@@ -12,6 +12,8 @@ from tuner.compiler.from_torch import runner
 from tuner.compiler.from_torch.gpu_node import GpuNode
 from tuner.compiler.from_torch.operators import TUNED
 
+pytestmark = pytest.mark.slow("traces whole models")
+
 
 @pytest.fixture(autouse=True)
 def fresh():

@@ -11,6 +11,8 @@ import tuner
 from tests.support import python, run_python, run_tuner
 from tuner.measure.locks import lock_folder, take_lock
 
+pytestmark = pytest.mark.slow("builds a test double of the driver")
+
 DENSE = ["dense", "m=4", "n=16", "k=32", "bias=true"]
 
 

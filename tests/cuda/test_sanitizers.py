@@ -8,6 +8,8 @@ from tests.cuda.gpus import GPUS
 from tuner.measure.oracle import Oracle
 from tuner.templates.catalog import Catalog
 
+pytestmark = pytest.mark.slow("builds with sanitizers")
+
 DENSE = {"op": "dense", "m": 9, "n": 20, "k": 200}
 TILED = {
     "template": "cuda_dense_tiled",

@@ -47,6 +47,7 @@ def test_default_and_sampled_configs_agree_with_the_reference(workload, verify, 
         verify(oracle, catalog.program(config))
 
 
+@pytest.mark.slow("compiles many kernels with g++")
 @pytest.mark.parametrize("family", strategies.FAMILIES)
 @settings(max_examples=20)
 @given(data=st.data(), seed=st.integers(0, 1000))

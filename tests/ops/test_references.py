@@ -10,28 +10,30 @@ from tests import strategies
 from tests.support import random_inputs, workload_list
 
 
-def pytorch(workload, x, weight=None, bias=None):
+def pytorch(workload, x, weight=None, bias=None, residual=None):
     if workload.op == "dense":
-        return activate(workload, functional.linear(x, weight, bias))
+        return activate(workload, functional.linear(x, weight, bias), residual)
     is_last = workload.layout.endswith("C")
     x = x.movedim(-1, 1) if is_last else x
     if workload.op == "group_conv2d":
         top, left, bottom, right = workload.padding
         x = functional.pad(x, (left, right, top, bottom))
         geometry = (workload.stride, 0, workload.dilation, workload.groups)
-        y = activate(workload, functional.conv2d(x, weight, bias, *geometry))
+        residual = None if residual is None else residual.movedim(-1, 1)
+        y = activate(workload, functional.conv2d(x, weight, bias, *geometry), residual)
     else:
         y = getattr(functional, f"{workload.op}{x.ndim - 2}d")(x.contiguous(), workload.output_size)
     return y.movedim(1, -1) if is_last else y
 
 
-def activate(workload, y):
+def activate(workload, y, residual):
+    y = y if residual is None else y + residual
     return y if workload.activation == "none" else getattr(functional, workload.activation)(y)
 
 
 def assert_agrees(workload, inputs):
     (ours,) = workload.fields.expected(*inputs.values())
-    theirs = pytorch(workload, *(torch.from_numpy(array).double() for array in inputs.values()))
+    theirs = pytorch(workload, **{n: torch.from_numpy(a).double() for n, a in inputs.items()})
     assert ours.shape == theirs.shape == workload.fields.outputs()["y"]
     np.testing.assert_allclose(ours, theirs.numpy(), rtol=1e-9, atol=1e-11)
 
@@ -75,7 +77,7 @@ def test_same_padding_is_pytorchs():
 @given(strategies.dense() | strategies.convolutions())
 def test_flop_count_is_pytorchs(workload):
     with FlopCounterMode(display=False) as counter:
-        pytorch(workload, *map(torch.from_numpy, random_inputs(workload).values()))
+        pytorch(workload, **{n: torch.from_numpy(a) for n, a in random_inputs(workload).items()})
     assert workload.fields.flops() == counter.get_total_flops()
 
 

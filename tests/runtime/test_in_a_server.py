@@ -31,6 +31,7 @@ def test_convolution_reads_past_2_to_the_31_elements(layout):
     assert y.ravel().tolist() == [0, 0, 0, 5]
 
 
+@pytest.mark.slow("maps 8 GB")
 def test_dense_and_pooling_read_past_2_to_the_31_elements():
     x = sparse_zeros(5, 2**29)
     x[4, -1] = 7
@@ -64,6 +65,7 @@ def test_call_releases_the_gil():
         other.join()
 
 
+@pytest.mark.slow("needs PyTorch")
 def test_kernel_shares_pytorchs_threads():
     script = """
 import os, torch, tuner

@@ -12,6 +12,8 @@ from tests.support import make_trial, require
 from tuner.core.space import config_key
 from tuner.templates.catalog import Catalog
 
+pytestmark = pytest.mark.slow("drives a browser")
+
 expect.set_options(timeout=60_000)
 _QUIET = [
     "--disable-quic",

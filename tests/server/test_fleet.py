@@ -19,6 +19,8 @@ from tuner.measure import rpc
 from tuner.measure.locks import exclusive_cores, lock_folder
 from tuner.runtime.cpu.host import allowed_cores
 
+pytestmark = pytest.mark.slow("starts a broker and workers")
+
 CPU = tuner.devices()[0].name
 
 

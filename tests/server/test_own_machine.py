@@ -43,6 +43,7 @@ def test_job_streams_its_progress_and_its_schedule_builds(api, server):
     assert kernel.schedule.config == events[-1]["results"][0]["config"]
 
 
+@pytest.mark.slow("runs long jobs")
 def test_urgent_job_goes_first_and_equals_share(api):
     patient = api.submit(trials=5000)
     api.job_past(patient, 1)
@@ -63,6 +64,7 @@ def test_urgent_job_goes_first_and_equals_share(api):
     assert len(api.trials(urgent[0])) == kept >= 6
 
 
+@pytest.mark.slow("runs long jobs")
 def test_job_continues_from_its_trials_after_the_server_is_killed(api, server):
     job = api.submit(DENSE | {"m": 2}, DENSE, trials=20)
     api.job_past(job, 23)

@@ -170,6 +170,7 @@ def test_another_origin_can_do_nothing(routes_only, db, headers):
         assert api.read(f"/v1/jobs/{job}")["state"] == "queued"
 
 
+@pytest.mark.slow("fuzzes every route")
 def test_schemathesis_finds_no_server_error(api, tmp_path):
     options = [
         "--checks",

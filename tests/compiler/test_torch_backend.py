@@ -1,3 +1,4 @@
+import copy
 from functools import partial
 
 import pytest
@@ -83,10 +84,64 @@ def test_changed_weights_are_packed_again(change, monkeypatch):
     torch.testing.assert_close(model(x), module(x))
 
 
-def test_two_modules_of_one_class_keep_their_own_weights():
-    modules, x = [small(), small()], torch.randn(1, 3, 9, 9)
-    for module, model in [(module, compiled(module)) for module in modules] * 2:
-        torch.testing.assert_close(model(x), module(x))
+def test_modules_of_one_class_keep_their_own_weights_packed(monkeypatch):
+    pairs = [(module := nn.Linear(4, 4), compiled(module)) for _ in range(12)]
+    for _ in range(2):
+        for module, model in pairs:
+            torch.testing.assert_close(model(x := torch.randn(2, 4)), module(x))
+        monkeypatch.setattr(runner.Runner, "_build", None)
+
+
+def test_module_made_in_inference_mode_follows_its_weights_and_its_cache():
+    class Caching(nn.Linear):
+        def forward(self, x, row):
+            y = super().forward(x) + self.cache.sum(0)
+            self.cache[row] = x
+            return y
+
+    with torch.inference_mode():
+        module = Caching(16, 16)
+        module.register_buffer("cache", torch.zeros(400, 16))
+        eager, model = copy.deepcopy(module), compiled(module)
+        for row in torch.tensor([[3], [4], [5], [9]]):
+            torch.testing.assert_close(model(x := torch.randn(1, 16), row), eager(x, row))
+            module.weight[row] = eager.weight[row] = 0
+
+
+def test_attention_block_takes_one_length_after_another():
+    project = nn.Linear(16, 16)
+
+    def block(x):
+        heads = x.unflatten(2, (2, 8)).transpose(1, 2)
+        mixed = nn.functional.scaled_dot_product_attention(heads, heads, heads)
+        return x + project(mixed.transpose(1, 2).reshape(x.shape))
+
+    model = compiled(block)
+    for length in (5, 6, 7):
+        torch.testing.assert_close(model(x := torch.randn(2, length, 16)), block(x))
+    assert left_to_pytorch(partial(model, x)) == set()
+
+
+def test_results_that_share_memory_still_do():
+    linear = nn.Linear(4, 4)
+
+    def function(x):
+        flat = (y := linear(x)).view(-1)
+        return y, flat, flat.relu()
+
+    y, flat, _ = compiled(function)(torch.randn(3, 4))
+    assert y.data_ptr() == flat.data_ptr()
+
+
+def test_function_that_turns_gradients_on_gets_them():
+    linear = nn.Linear(4, 4)
+
+    def function(x):
+        with torch.enable_grad():
+            return linear(x).sum()
+
+    compiled(function)(torch.ones(3, 4)).backward()
+    torch.testing.assert_close(linear.weight.grad, torch.full((4, 4), 3.0))
 
 
 def test_gradients_and_other_dtypes_stay_with_pytorch():

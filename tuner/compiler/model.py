@@ -85,7 +85,10 @@ class Model:
         with self._building:
             if shapes in self._plans:
                 return self._plans[shapes]
-            built = self._specialise(typical := self._signature.typical(shapes))
+            try:
+                built = self._specialise(typical := self._signature.typical(shapes))
+            except ModelError:  # unknown sizes may depend on each other in ways that no name shows
+                built = self._specialise(typical := (shapes,))
             chosen, lacking = {}, {}
             for node, workload in workloads.items():
                 if needs_kernel(workload):

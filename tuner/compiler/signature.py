@@ -71,17 +71,22 @@ class Signature:
             for axis, n in enumerate(item.value.shape)
             if n == UNKNOWN and (item.sizes or name in self._given) and not self._sizes
         }
+        own |= {
+            id(n): [size]
+            for name, item in self._items
+            for n, size in zip(_specialised(item), given.get(name, ())[1:], strict=False)
+            if n == UNKNOWN
+        }
         others = self._sizes or DEFAULT_SIZES
 
-        def filled(name: str, item: Input, turn: int) -> Dims:
+        def filled(item: Input, turn: int) -> Dims:
             lists = (
                 [n] if isinstance(n, int) else own.get(id(n), others) for n in item.value.shape
             )
-            shape = tuple(sizes[min(turn, len(sizes) - 1)] for sizes in lists)
-            return (shape[0], *given[name][1:]) if name in given and _specialised(item) else shape
+            return tuple(sizes[min(turn, len(sizes) - 1)] for sizes in lists)
 
         turns = range(max(map(len, [others, *own.values()])))
-        return tuple(dict.fromkeys(tuple(filled(*i, turn) for i in self._items) for turn in turns))
+        return tuple(dict.fromkeys(tuple(filled(i, turn) for i in self._inputs) for turn in turns))
 
     def require_shapes(self, purpose: str) -> None:
         for name in self.unspecified():

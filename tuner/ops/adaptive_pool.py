@@ -21,7 +21,7 @@ from tuner.core.op import Array, Op
 from tuner.core.registry import register_op
 
 _CHANNELS_FIRST = {3: "NCW", 4: "NCHW", 5: "NCDHW"}
-_CHANNELS_LAST = {3: "NWC", 4: "NHWC", 5: "NDHWC"}
+CHANNELS_LAST = {3: "NWC", 4: "NHWC", 5: "NDHWC"}
 
 
 def longest_window(size: int, windows: int) -> int:
@@ -35,9 +35,7 @@ class AdaptivePool(Op):
 
     input: Annotated[Shape, BeforeValidator(lambda value: batched_shape(value, ranks=[3, 4, 5]))]
     # None stands for channels first, whose name depends on the rank.
-    layout: Annotated[str, one_of(*_CHANNELS_FIRST.values(), *_CHANNELS_LAST.values())] | None = (
-        None
-    )
+    layout: Annotated[str, one_of(*_CHANNELS_FIRST.values(), *CHANNELS_LAST.values())] | None = None
     output_size: tuple[int, ...]
 
     @field_validator("output_size", mode="before")
@@ -55,7 +53,7 @@ class AdaptivePool(Op):
     @model_validator(mode="after")
     def _check_layout(self) -> Self:
         rank = len(self.input)
-        first, last = _CHANNELS_FIRST[rank], _CHANNELS_LAST[rank]
+        first, last = _CHANNELS_FIRST[rank], CHANNELS_LAST[rank]
         if self.layout not in (None, first, last):
             raise WorkloadError("layout", f"must be {first} or {last} for {rank} dimensions")
         object.__setattr__(self, "layout", self.layout or first)
@@ -65,7 +63,7 @@ class AdaptivePool(Op):
 
     @property
     def channels_last(self) -> bool:
-        return self.layout in _CHANNELS_LAST.values()
+        return self.layout in CHANNELS_LAST.values()
 
     @property
     def channels(self) -> int:
@@ -100,7 +98,7 @@ class AdaptivePool(Op):
 
     @classmethod
     def channel_axis(cls, **attributes: Any) -> int:
-        return -1 if str(attributes.get("layout")).upper() in _CHANNELS_LAST.values() else 1
+        return -1 if str(attributes.get("layout")).upper() in CHANNELS_LAST.values() else 1
 
     def traits(self) -> dict[str, float]:
         sizes = {
@@ -156,4 +154,4 @@ class AdaptiveMaxPool(AdaptivePool):
 
 
 def _pooled_extents(shape: Shape, layout: str | None) -> tuple[int, ...]:
-    return known(shape)[1:-1] if layout in _CHANNELS_LAST.values() else known(shape)[2:]
+    return known(shape)[1:-1] if layout in CHANNELS_LAST.values() else known(shape)[2:]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
 
 from tuner.compiler.from_torch import report
@@ -25,10 +26,18 @@ def backend(
 
     def compile_aten(aten_module: fx.GraphModule, aten_examples: Sequence[Any]) -> Runner:
         traced: Any = TracingContext.get().fw_metadata
-        return Runner(aten_module, traced.static_input_indices, settings)
+        # A buffer that the graph itself writes, such as a cache, is an input and no weight.
+        fixed = [n for n in traced.static_input_indices if not traced.input_info[n].mutates_data]
+        return Runner(aten_module, fixed, settings)
+
+    def leave(aten_module: fx.GraphModule, aten_examples: Sequence[Any]) -> Any:
+        report.note_left("the graph", "", "it turns gradients on")
+        return make_boxed_func(aten_module.forward)
 
     _fold_linear_inputs(module)
-    compiled: Callable[..., Any] = aot_autograd(fw_compiler=compile_aten)(module, examples)
+    compiled: Callable[..., Any] = aot_autograd(fw_compiler=leave, inference_compiler=compile_aten)(
+        module, examples
+    )
     return compiled
 
 

@@ -17,9 +17,9 @@ from tuner.compiler.report import Entry
 from tuner.core.errors import NoScheduleError, WorkloadError
 from tuner.core.target import Target
 from tuner.core.workload import Workload
+from tuner.ops.adaptive_pool import CHANNELS_LAST
 from tuner.runtime.kernel import Kernel
 
-_CHANNELS_LAST = {4: "NHWC", 5: "NDHWC"}
 _MOST_SHAPES = 64
 
 
@@ -45,7 +45,7 @@ class GpuNode:
         if self.inputs != [self._x] or ("bias" in constants and constants["bias"].ndim != 1):
             return None
         fields: dict[str, Any] = {"input": [shape[axis] for axis in self._order]}
-        fields |= {"layout": _CHANNELS_LAST[len(shape)]} if self._is_last else {}
+        fields |= {"layout": CHANNELS_LAST[len(shape)]} if self._is_last else {}
         if self._node.target is aten.convolution.default:
             outputs, _, *kernel = constants["weight"].shape
             fields |= {name: (given[name] * 2)[:2] for name in ("stride", "padding", "dilation")}

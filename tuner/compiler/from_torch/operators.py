@@ -24,6 +24,8 @@ def _convolution(
     axes = len(weight.shape) - 2
     if transposed or axes == 1:
         raise LeftError("it is transposed, or one-dimensional")
+    if axes == 3 and input.shape[-3] == "?":
+        raise LeftError("its depth is dynamic")
     geometry = {name: (rest[name] * axes)[:axes] for name in ("stride", "padding", "dilation")}
     op = "group_conv2d" if axes == 2 else "conv3d"
     return apply(op, input, weight, *filter(None, [bias]), groups=rest["groups"], **geometry)
@@ -57,6 +59,8 @@ def _arithmetic(op: str, apply: Apply, *, self: Any, other: Any, alpha: float = 
 
 
 def _clip(apply: Apply, self: Any, low: float | None, high: float | None) -> Any:
+    if low == math.inf or high == -math.inf:
+        raise LeftError("it leaves nothing finite")
     low, high = (None if bound is None or math.isinf(bound) else bound for bound in (low, high))
     return apply("clip", self, min=low, max=high)
 

@@ -1,11 +1,13 @@
 """Finds the largest pieces of an ATen graph that tuner can take."""
 
 import operator
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
 from torch import fx
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tuner.compiler.from_torch.operators import OPERATORS, TUNED, VIEWS, LeftError, aten
 from tuner.compiler.from_torch.translation import example, tensor_inputs, translate
@@ -49,6 +51,18 @@ def reason_to_leave(node: fx.Node, weights: Collection[fx.Node], device: str) ->
     except (LeftError, InputError) as error:
         return str(error)
     return None
+
+
+def aliased_views(graph: fx.Graph) -> set[fx.Node]:
+    """Views of memory that the caller gets twice. A piece would give each result its own."""
+
+    def memory(node: fx.Node) -> object:
+        tensor = example(node)
+        is_plain = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
+        return StorageWeakRef(tensor.untyped_storage()) if is_plain else node
+
+    returned = Counter(map(memory, graph.output_node().all_input_nodes))
+    return {node for node in graph.nodes if node.target in VIEWS and returned[memory(node)] > 1}
 
 
 def pieces(nodes: Sequence[fx.Node], taken: Collection[fx.Node]) -> list[list[fx.Node]]:

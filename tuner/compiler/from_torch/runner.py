@@ -14,17 +14,15 @@ from tuner.compiler.from_torch.cpu_piece import CpuPiece
 from tuner.compiler.from_torch.gpu_node import GpuNode
 from tuner.compiler.from_torch.operators import TUNED
 from tuner.compiler.from_torch.options import Options
-from tuner.compiler.from_torch.partition import pieces, reason_to_leave, weight_nodes
+from tuner.compiler.from_torch.partition import aliased_views, pieces, reason_to_leave, weight_nodes
 from tuner.compiler.from_torch.race import is_lost
 from tuner.compiler.from_torch.translation import example
-from tuner.compiler.from_torch.weights import Watch
+from tuner.compiler.from_torch.weights import Watch, addresses
 from tuner.compiler.tune import tune
 from tuner.core.target import Target
 from tuner.runtime.cpu.host import usable_cores
 
 Piece = CpuPiece | GpuNode
-
-_MOST_MODULES = 8  # of one class, which share a graph and have weights of their own
 
 
 class Runner:
@@ -48,18 +46,20 @@ class Runner:
             and node not in self._weights
             and node.target is not operator.getitem
         }
-        self._built: list[tuple[Watch, Callable[..., Any]]] = []
+        for node in aliased_views(module.graph) & self._reasons.keys():
+            self._reasons[node] = "two results share its memory"
+        # Modules of one class share a graph, and have weights of their own.
+        self._built: dict[tuple[int, ...], tuple[Watch, Callable[..., Any]]] = {}
         self._building = threading.Lock()
 
     def __call__(self, arguments: list[Any]) -> Any:
         weights = [arguments[place] for place in self._places]
-        for watch, run in self._built:
-            if watch.is_current(weights):
-                return run(*arguments)
-        with self._building, torch.no_grad():
-            built = Watch(weights), self._build(arguments, is_first=not self._built)
-            others = [old for old in self._built if not old[0].is_of(weights)]
-            self._built = [built, *others][:_MOST_MODULES]
+        built = self._built.get(key := addresses(weights))
+        if built is None or not built[0].is_current(weights):
+            with self._building, torch.no_grad():
+                built = Watch(weights), self._build(arguments, is_first=not self._built)
+                kept = {at: old for at, old in self._built.items() if not old[0].is_abandoned}
+                self._built = kept | {key: built}
         return built[1](*arguments)
 
     def _build(self, arguments: list[Any], is_first: bool) -> Callable[..., Any]:

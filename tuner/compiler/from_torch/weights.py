@@ -1,46 +1,51 @@
 """Notices when a module's weights have changed since they were packed."""
 
 import ctypes
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
 _SAMPLE_BYTES = 32
+_SAMPLES, _SAMPLES_IF_UNCOUNTED = 3, 64
+
+
+def addresses(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    return tuple(map(torch.Tensor.data_ptr, tensors))
 
 
 class Watch:
-    """PyTorch counts each change in place, except through `.data` or NumPy. For those, the first
-    few values of each tensor on the CPU are compared too."""
+    """PyTorch counts each change in place, except through `.data`, NumPy or a fused optimiser, and
+    in tensors made in inference mode. For those, samples of each tensor on the CPU are compared."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._tensors = [weakref.ref(tensor) for tensor in tensors]
+        self._addresses = addresses(tensors)
         self._storages = [tensor.untyped_storage() for tensor in tensors]  # the samples lie in them
-        self._counted = [not tensor.is_inference() for tensor in tensors]
-        self._samples = [
-            (ctypes.c_char * (t.element_size() * _run(t))).from_address(t.data_ptr())
-            for t in tensors
-            if t.is_cpu and t.numel()
-        ]
+        self._counted = [n for n, tensor in enumerate(tensors) if not tensor.is_inference()]
+        self._samples = [sample for tensor in tensors for sample in _samples(tensor)]
         self._state = self._state_of(tensors)
 
     def is_current(self, tensors: Sequence[torch.Tensor]) -> bool:
-        addresses = list(map(torch.Tensor.data_ptr, tensors))
-        return addresses == self._state[0] and self._state_of(tensors, addresses) == self._state
+        """For tensors at the same addresses."""
+        return self._state_of(tensors) == self._state
 
-    def is_of(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Whether these are the same tensors, changed or not."""
-        return list(map(torch.Tensor.data_ptr, tensors)) == self._state[0]
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether a tensor has gone, or has moved to other memory."""
+        pairs = zip((reference() for reference in self._tensors), self._addresses, strict=True)
+        return any(tensor is None or tensor.data_ptr() != address for tensor, address in pairs)
 
-    def _state_of(
-        self, tensors: Sequence[torch.Tensor], addresses: list[int] | None = None
-    ) -> tuple[list[int], list[int], bytes]:
-        versions = [
-            t._version for t, is_counted in zip(tensors, self._counted, strict=True) if is_counted
-        ]
-        addresses = addresses or list(map(torch.Tensor.data_ptr, tensors))
-        return addresses, versions, b"".join(self._samples)
+    def _state_of(self, tensors: Sequence[torch.Tensor]) -> tuple[list[int], bytes]:
+        return [tensors[n]._version for n in self._counted], b"".join(self._samples)
 
 
-def _run(tensor: torch.Tensor) -> int:
-    """How many elements to compare, which must all lie in its memory."""
-    left = tensor.untyped_storage().nbytes() // tensor.element_size() - int(tensor.storage_offset())
-    return int(min(left, tensor.numel(), _SAMPLE_BYTES // tensor.element_size()))
+def _samples(tensor: torch.Tensor) -> Iterator[Any]:
+    """Spread evenly, from its first bytes to its last."""
+    if tensor.is_cpu and tensor.numel():
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        length = min(span := (last + 1) * tensor.element_size(), _SAMPLE_BYTES)
+        count = _SAMPLES_IF_UNCOUNTED if tensor.is_inference() else _SAMPLES
+        for start in {(span - length) * n // (count - 1) for n in range(count)}:
+            yield (ctypes.c_char * length).from_address(tensor.data_ptr() + start)

@@ -11,12 +11,11 @@ from tuner.compiler.graph import Graph, make_node
 from tuner.compiler.nodes import Node, Value
 from tuner.compiler.passes.rewriting import attribute, channel_axis, constant
 from tuner.core.registry import find_op
-from tuner.ops.adaptive_pool import AdaptivePool
+from tuner.ops.adaptive_pool import CHANNELS_LAST, AdaptivePool
 from tuner.ops.elementwise import Elementwise
 from tuner.ops.window_pool import WindowPool
 
 _WITH_AXIS = ("concatenate", "split", "softmax", "shuffle_channels")
-_CHANNELS_LAST = {3: "NWC", 4: "NHWC", 5: "NDHWC"}
 
 
 def choose_layout(graph: Graph) -> None:
@@ -36,7 +35,7 @@ class _Mover:
     def add(self, node: Node) -> None:
         node = replace(node, inputs=tuple(self.same.get(value, value) for value in node.inputs))
         rank = len(node.output.shape)
-        if node.op == "transpose" and rank in _CHANNELS_LAST:
+        if node.op == "transpose" and rank in CHANNELS_LAST:
             axes, (x,) = tuple(attribute(node, "axes") or ()), node.inputs
             if axes == _to_last(rank) and x in self._last:
                 self.same[node.output] = self._last[x]
@@ -44,7 +43,7 @@ class _Mover:
             if axes == _to_first(rank):
                 self._last[node.output] = x
                 self._born_last.add(node.output)
-        changes = self._changes(node, rank) if rank in _CHANNELS_LAST else None
+        changes = self._changes(node, rank) if rank in CHANNELS_LAST else None
         if changes is None:
             self.nodes.append(node)
             return
@@ -67,7 +66,7 @@ class _Mover:
         op = find_op(node.op)
         is_first = op.channel_axis(**node.attributes) == 1
         if node.op == "group_conv2d" or issubclass(op, AdaptivePool):
-            return {"layout": _CHANNELS_LAST[rank]} if channel_axis(node) == 1 else None
+            return {"layout": CHANNELS_LAST[rank]} if channel_axis(node) == 1 else None
         if issubclass(op, WindowPool):
             return {"channels_last": True} if is_first else None
         if not any(value in self._born_last and len(value.shape) == rank for value in node.inputs):

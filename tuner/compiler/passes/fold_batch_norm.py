@@ -7,6 +7,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from tuner.compiler.graph import Graph, make_node
 from tuner.compiler.nodes import Node
 from tuner.compiler.passes.rewriting import (
@@ -26,7 +28,7 @@ def expand_batch_norm(graph: Graph) -> None:
 
 def fold_scale(first: Node, second: Node) -> Node | None:
     scale = per_channel(first, second) if second.op == "multiply" else None
-    if scale is None:
+    if scale is None or not np.isfinite(scale).all():
         return None
     scaled = [
         constant(value.name, value.data * scale.reshape(-1, *[1] * (value.data.ndim - 1)))

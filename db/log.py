@@ -112,7 +112,8 @@ class Log:
         """Delete trials, and return how many; `dry_run` only counts them.
 
         These stay: every schedule's, the `keep` fastest of each workload and target, those of
-        unfinished jobs, and any younger than `older_than` seconds.
+        unfinished jobs, those that speak against a winner, and any younger than `older_than`
+        seconds.
         """
         return prune(self._database, keep, older_than, dry_run)
 

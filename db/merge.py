@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from sqlalchemy import update
 
 from tuner.core.device import Device
+from tuner.core.schedule import key_of
 from tuner.core.trial import Trial
 from tuner.db import winners
 from tuner.db.database import Database
@@ -38,6 +39,7 @@ class Merged:
 def merge(database: Database, arrivals: Iterable[Arrival]) -> Merged:
     """In one transaction, which is not begun for a file that is bad from the start."""
     rest, merged, claims = iter(arrivals), Merged(), []
+    keys: set[str] = set()
     batches = iter(lambda: list(islice(rest, _BATCH)), [])
     if not (first := next(batches, None)):
         return merged
@@ -45,8 +47,9 @@ def merge(database: Database, arrivals: Iterable[Arrival]) -> Merged:
         for batch in chain([first], batches):
             for device in {arrival.device for arrival in batch}:
                 store_device(connection, device)
-            new = len(store_trials(connection, [arrival.trial for arrival in batch]))
-            merged.new, merged.known = merged.new + new, merged.known + len(batch) - new
+            new = store_trials(connection, [arrival.trial for arrival in batch])
+            merged.new, merged.known = merged.new + len(new), merged.known + len(batch) - len(new)
+            keys.update(map(key_of, new))
             if disowned := [arrival.trial.id for arrival in batch if arrival.trial.invalidated]:
                 connection.execute(
                     update(trials).where(trials.c.id.in_(disowned)).values(invalidated=True)
@@ -56,4 +59,5 @@ def merge(database: Database, arrivals: Iterable[Arrival]) -> Merged:
             ]
         winners.replace_invalidated(connection)
         merged.schedules = sum(winners.adopt(connection, *claim) for claim in claims)
+        merged.schedules += sum(winners.review(connection, key) for key in sorted(keys))
     return merged

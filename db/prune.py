@@ -2,12 +2,13 @@
 
 from datetime import UTC, datetime, timedelta
 
-from sqlalchemy import ColumnElement, delete, func, select
+from sqlalchemy import ColumnElement, Text, cast, delete, func, select
 
 from tuner.core.errors import InputError
 from tuner.db.database import Database
 from tuner.db.jobs import UNFINISHED
 from tuner.db.models import jobs, schedules, trials
+from tuner.db.winners import UNSAFE_FINAL
 
 _LONGEST_SECONDS = 1e10
 
@@ -15,13 +16,20 @@ _LONGEST_SECONDS = 1e10
 def prune(database: Database, keep: int, older_than: float | None, dry_run: bool) -> int:
     if not isinstance(keep, int) or not 0 <= keep < 2**31:
         raise InputError(f"keep must be a number of trials, not {keep!r}")
+    if older_than is not None and not isinstance(older_than, int | float):
+        raise InputError(f"older_than must be a number of seconds, not {older_than!r}")
+    # Times can be compared only within one cache mode and one version of a template.
+    comparable = (trials.c.key, cast(trials.c.cold_cache, Text), trials.c.template_version)
     rank = func.row_number().over(
-        partition_by=trials.c.key, order_by=(trials.c.latency, trials.c.number)
+        partition_by=comparable, order_by=(trials.c.latency, trials.c.number)
     )
     counts = trials.c.latency.is_not(None) & ~trials.c.invalidated
     ranked = select(trials.c.number, rank.label("rank")).where(counts).subquery()
     spare: list[ColumnElement[bool]] = [
         trials.c.id.not_in(select(schedules.c.trial)),
+        # These keep an older export from bringing a bad winner back.
+        ~trials.c.invalidated,
+        ~UNSAFE_FINAL,
         trials.c.job.not_in(select(jobs.c.id).where(UNFINISHED)),
         # As a set difference: PostgreSQL does a large NOT IN row by row.
         trials.c.number.in_(

@@ -5,7 +5,7 @@ from functools import cache
 from itertools import groupby
 from typing import Any
 
-from sqlalchemy import Connection, case, delete, select
+from sqlalchemy import Connection, case, delete, func, select
 
 from tuner.core.schedule import key_of
 from tuner.core.trial import Phase, Status, Trial
@@ -14,6 +14,7 @@ from tuner.db.models import schedules, trials
 from tuner.db.rows import read_trial
 
 _UNSAFE = (Status.WRONG_RESULT, Status.CRASH)
+UNSAFE_FINAL = trials.c.status.in_(_UNSAFE) & (trials.c.phase == Phase.FINAL)
 
 
 def challenge(connection: Connection, batch: Sequence[Trial]) -> None:
@@ -46,14 +47,7 @@ def adopt(connection: Connection, trial: str, settled: bool, default_latency: fl
     """
     theirs = read_trial(connection.execute(select(trials).where(trials.c.id == trial)).one())
     key = key_of(theirs)
-    failed_since = select(trials.c.config).where(
-        trials.c.key == key,
-        trials.c.status.in_(_UNSAFE),
-        trials.c.phase == Phase.FINAL,
-        trials.c.created > theirs.created,
-        ~trials.c.invalidated,
-    )
-    if not _fastest_first([theirs]) or theirs.config in connection.scalars(failed_since).all():
+    if not _fastest_first([theirs]) or _has_failed_since(connection, theirs):
         return False
     holder = select(trials, schedules.c.settled, schedules.c.default_latency).join_from(
         schedules, trials, trials.c.id == schedules.c.trial
@@ -68,19 +62,43 @@ def adopt(connection: Connection, trial: str, settled: bool, default_latency: fl
     return not held or winner != held.id
 
 
+def review(connection: Connection, key: str) -> bool:
+    """After trials have come from another log, which may speak against the winner, or be the first.
+
+    Returns whether the key has got a new schedule.
+    """
+    holder = select(trials).join_from(schedules, trials, trials.c.id == schedules.c.trial)
+    held = connection.execute(holder.where(schedules.c.key == key)).one_or_none()
+    if held and not _has_failed_since(connection, read_trial(held)):
+        return False
+    _replay(connection, key)
+    return connection.scalar(select(schedules.c.key).where(schedules.c.key == key)) is not None
+
+
 def replace_invalidated(connection: Connection) -> None:
-    """Where a winner is invalidated, play its key's other trials again, in their order."""
     lost = select(schedules.c.key).join(trials, trials.c.id == schedules.c.trial)
     for key in sorted(connection.scalars(lost.where(trials.c.invalidated))):
-        connection.execute(delete(schedules).where(schedules.c.key == key))
-        rest = select(trials).where(trials.c.key == key, ~trials.c.invalidated)
-        history = map(read_trial, connection.execute(rest.order_by(trials.c.number)).all())
-        for (_, is_final), run in groupby(history, lambda t: (t.job, t.phase == Phase.FINAL)):
-            batch = list(run)
-            if is_final:
-                settle(connection, batch, default=batch[0])
-            else:
-                challenge(connection, batch)
+        _replay(connection, key)
+
+
+def _replay(connection: Connection, key: str) -> None:
+    """Play a key's trials again: jobs in the order that they began, each in its own order."""
+    connection.execute(delete(schedules).where(schedules.c.key == key))
+    began = func.min(trials.c.created).over(partition_by=trials.c.job)
+    rest = select(trials).where(trials.c.key == key, ~trials.c.invalidated)
+    history = map(read_trial, connection.execute(rest.order_by(began, trials.c.number)).all())
+    for (_, is_final), run in groupby(history, lambda t: (t.job, t.phase == Phase.FINAL)):
+        batch = list(run)
+        if is_final:
+            settle(connection, batch, default=batch[0])
+        else:
+            challenge(connection, batch)
+
+
+def _has_failed_since(connection: Connection, trial: Trial) -> bool:
+    later = trials.c.key == key_of(trial), trials.c.created > trial.created
+    failed = select(trials.c.config).where(*later, UNSAFE_FINAL, ~trials.c.invalidated)
+    return trial.config in connection.scalars(failed).all()
 
 
 def _fastest_first(batch: Sequence[Trial]) -> list[Trial]:

@@ -2,17 +2,15 @@
 
 import math
 import os
-from typing import Any
 
 from tuner.core.errors import InputError, TargetError
 from tuner.core.fields import known
 from tuner.core.target import ResolvedTarget
-from tuner.runtime.cpu.host import allowed_cores, is_host, usable_cores
+from tuner.runtime.cpu.host import allowed_cores, is_host
 from tuner.runtime.cpu.module import NO_OPENMP
 from tuner.runtime.cpu.openmp import openmp_symbols
 from tuner.runtime.cuda.gpu import gpu_for
 from tuner.templates.catalog import Catalog
-from tuner.templates.registry import template_versions
 
 _HOST_BYTES = 48  # an element: for the float64 reference, its temporaries and the guarded copies
 _GPU_BYTES = 8  # an element: itself, and a packed copy or scratch memory
@@ -43,29 +41,3 @@ def check_memory(catalog: Catalog) -> None:
                 f"checking {catalog.workload} takes about {elements * element_bytes / 2**30:.1f} "
                 f"GiB of memory, and {place} has {present / 2**30:.1f}; use a smaller workload"
             )
-
-
-def describe(
-    name: str, target: ResolvedTarget, trials: int | None = None, is_busy: bool = False
-) -> dict[str, Any]:
-    """What this process, measuring on a device, tells the service of itself."""
-    return {
-        "name": name,
-        "device": target.device.to_dict(),
-        "cores": 1 if target.device.gpu else usable_cores(),
-        "templates": template_versions(target.device.kind),
-        "trials": trials,
-        "busy": is_busy,
-    }
-
-
-def unfitness(
-    task_versions: dict[str, int], threads: int, versions: dict[str, int], cores: int
-) -> str:
-    """Why a worker with these `versions` and `cores` must not measure; empty if it may."""
-    for template, version in task_versions.items():
-        if template not in versions:
-            return f"lacks the template {template}"
-        if versions[template] != version:
-            return f"has version {versions[template]} of {template}, not {version}"
-    return f"has {cores} of the {threads} cores needed" if cores < threads else ""

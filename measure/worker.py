@@ -18,7 +18,7 @@ from tuner.core.target import ResolvedTarget
 from tuner.core.trial import Status, Trial
 from tuner.core.workload import Workload
 from tuner.measure import rpc
-from tuner.measure.fitness import describe, unfitness
+from tuner.measure.handshake import describe, unfitness
 from tuner.measure.local import LocalMeasurer, worker_name
 from tuner.templates.catalog import Catalog
 

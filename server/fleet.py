@@ -9,7 +9,7 @@ from typing import Any
 from tuner.client.wire import WorkerModel
 from tuner.core.job import Job
 from tuner.core.target import ResolvedTarget
-from tuner.measure.fitness import describe, unfitness
+from tuner.measure.handshake import describe, unfitness
 from tuner.measure.local import LocalMeasurer, worker_name
 from tuner.measure.measurer import Measurer
 from tuner.runtime.devices import devices

@@ -194,6 +194,17 @@ def test_cuda_launcher_runs_on_the_emulation(tmp_path):
     assert_right(workload, inputs, y)
 
 
+def test_build_replaces_all_of_an_earlier_one_and_no_file_of_the_users(tmp_path):
+    workload, folder = tuner.Workload("dense", m=2, n=8, k=8), tmp_path / "out"
+    tuner.export(workload, folder)
+    files = tuner.export(workload, folder, cc="none").files
+    assert sorted(folder.iterdir()) == files
+    (own := folder / "dense.json").write_text(json.dumps(workload.to_dict()))
+    with pytest.raises(tuner.InputError, match="is not from tuner"):
+        tuner.export(workload, folder)
+    assert tuner.read_workloads(own) == [workload]
+
+
 def test_node_with_no_generated_kernel_is_refused_by_name(tmp_path):
     graph = tuner.Graph()
     twice = graph.apply("repeat", graph.input("x", [2]), repeats=2, name="twice")

@@ -28,7 +28,7 @@ def cases():
 
     found = defaultdict(list)
     with warnings.catch_warnings(action="ignore"):
-        for case in collect_testcases():
+        for case in collect_testcases(None):
             if len(case.model.graph.node) == 1 and "_expanded" not in case.name:
                 found[case.model.graph.node[0].op_type].append(case)
     return found

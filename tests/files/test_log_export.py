@@ -116,8 +116,24 @@ def test_old_export_does_not_bring_a_bad_winner_back(database, tmp_path, doubt):
         log.invalidate(job="bad")
     else:
         log.settle([failed := trial(None, day=1, phase=Phase.FINAL)], default=failed)
+    log.prune(keep=0)
     tuner.import_log(tmp_path / "old.jsonl", db=log)
     assert log.records() == []
+
+
+def test_failure_in_another_logs_final_round_unseats_the_winner(database, tmp_path):
+    ours = log_of(database, trial(1.0, job="a"))
+    theirs = log_of(tmp_path / "b.db", final=trial(None, day=1, phase=Phase.FINAL, job="b"))
+    tuner.export_log(tmp_path / "log.jsonl", db=theirs)
+    tuner.import_log(tmp_path / "log.jsonl", db=ours)
+    assert ours.records() == []
+
+
+def test_export_without_its_winners_row_still_gives_a_schedule(source, tmp_path):
+    tuner.export_log(path := tmp_path / "log.jsonl", db=source)
+    path.write_text(path.read_text().splitlines()[0])
+    assert tuner.import_log(path).schedules == 1
+    assert [record.latency for record in tuner.Log().records()] == [1e-6]
 
 
 def test_invalidation_travels_with_an_export(tmp_path):
@@ -170,7 +186,7 @@ def test_commands_pipe_one_log_into_another_and_prune_it(source, tmp_path):
     with path.open() as piped:
         assert "5 new trials and 2 schedules" in run_tuner("log", "import", "-", stdin=piped).stdout
     assert (
-        run_tuner("log", "prune", "--keep", 0, "--older-than", "1d").stdout == "pruned 3 trials\n"
+        run_tuner("log", "prune", "--keep", 0, "--older-than", "1d").stdout == "pruned 2 trials\n"
     )
     assert tuner.Log().records() == source.records()
 

@@ -89,7 +89,7 @@ def test_damaged_file_is_read_or_refused_in_one_line(read, example, data):
     assert isinstance(outcome, list) or (name in outcome and outcome.isprintable())
 
 
-@pytest.mark.parametrize("number", ['"1,024"', "1 024", "1024.0", '"1024,00"', "1.024E+03"])
+@pytest.mark.parametrize("number", ['"1,024"', "1\xa0024", "1024.0", '"1024,00"', "1.024E+03"])
 def test_count_may_be_formatted_by_a_spreadsheet(read, number):
     assert read(f"op,m,n,k\ndense,1,{number},8")[0].n == 1024
 
@@ -130,6 +130,11 @@ BAD = [
     ("a.csv", "m,n,k\n1,2,3", "column named op"),
     ("a.csv", "Title\nop,m,n,k\n\ndense,1,1.000,3", "row 4: n: is ambiguous; write 1 or 1000"),
     ("a.csv", 'op,m,n,k\ndense,1,"2,000",3', "row 2: n: is ambiguous; write 2 or 2000"),
+    ("a.csv", 'op,m,n,k,notes\ndense,1,2,3,"big\ndense,4,5,6,', "row 2: .*quotation marks"),
+    ("a.csv", 'op,m,n,k,notes\ndense,1,2,3,"\ndense,4,5,6,"', "row 2: notes: runs into the next"),
+    ("a.csv", "op,m,n,k,notes\ndense,1,024,768,768", "n: 024 looks like the end of a number"),
+    ("a.csv", "op;m;n;k\ndense;128,500;2;3", "m: is ambiguous"),
+    ("a.csv", "op,m,n,k\ndense,64 128,2,3", "m: must be a whole number"),
     ("a.csv", "op,m,n,k\ndense,1.5,2,3", "row 2: m: must be a whole number, not 1.5"),
     ("a.csv", "op,m,n,k,bais\ndense,1,2,3,true", "row 2: bais: .* did you mean 'bias'"),
     ("a.csv", "op,m,n,k,\ndense,1,2,3,4", "row 2: '4' is in a column with no heading"),

@@ -66,10 +66,13 @@ def test_costly_reports_reorder_the_shortlist():
         return [{"spills": seconds(config)} for config in configs]
 
     def mean_proposed(**options):
-        search = tuner.Search(tuner.Space({"a": range(5000)}), **options)
-        for config in search.ask(40):
-            search.tell(config, seconds(config), *inspect([config]))
-        return statistics.mean(seconds(*search.ask(1)) for _ in range(20))
+        proposed = []
+        for seed in range(3):
+            search = tuner.Search(tuner.Space({"a": range(5000)}), seed=seed, **options)
+            for config in search.ask(40):
+                search.tell(config, seconds(config), *inspect([config]))
+            proposed += [seconds(*search.ask(1)) for _ in range(10)]
+        return statistics.mean(proposed)
 
     assert mean_proposed(inspect=inspect) < 0.7 * mean_proposed()
 

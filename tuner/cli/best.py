@@ -46,13 +46,13 @@ def look_up_all(
     strict: bool = False,
     record_misses: bool = False,
 ) -> list["Schedule"]:
-    from tuner.cli.workloads import read_workloads
+    from tuner.cli.workloads import workloads_from
     from tuner.compiler.lookup import look_up
     from tuner.logs import open_log
     from tuner.runtime.devices import resolve
     from tuner.templates.catalog import Catalog
 
-    listed = read_workloads(words, target, db)
+    listed = workloads_from(words, target, db)
     workloads = [typical for given in listed for typical in given.typical()]
     with open_log(db) as log:
         resolved = resolve(target, log)

@@ -45,7 +45,7 @@ def build(
 ) -> None:
     """Build a model or some workloads, and say where each schedule came from."""
     from tuner.cli import output
-    from tuner.cli.workloads import names_model, parse_typical, read_workloads
+    from tuner.cli.workloads import names_model, parse_typical, workloads_from
     from tuner.compiler import lock as locks
 
     where, typical = tuner.Target(target, threads, isa=isa), parse_typical(sizes, shape)
@@ -59,7 +59,7 @@ def build(
     if folder is None and (prefix or cc):
         raise tuner.InputError("--prefix and --cc need -o")
     if folder is not None:
-        given: list[Any] = workload if is_model else read_workloads(workload, **typical)
+        given: list[Any] = workload if is_model else workloads_from(workload, **typical)
         source, *others = given
         if others or sizes:
             raise tuner.InputError("a library holds one workload or one model, at one --shape")
@@ -71,7 +71,7 @@ def build(
         model = tuner.compile(workload[0], where, **sources, **typical)
         resolved, report = model.target, model.report
     else:
-        resolved, report = _build_workloads(read_workloads(workload, **typical), where, sources)
+        resolved, report = _build_workloads(workloads_from(workload, **typical), where, sources)
 
     if write_lock and is_model and folder is None:
         model.write_lock(write_lock)

@@ -85,6 +85,8 @@ def prune(
     from tuner.logs import open_sql_log
 
     with open_sql_log(db, "prune") as log:
+        if not log.devices():
+            raise InputError(f"{log.location} is empty or is not there: nothing to prune")
         count = log.prune(keep, parse_duration("--older-than", older_than), dry_run)
     if json:
         output.print_json([{"pruned": count}], single=True)

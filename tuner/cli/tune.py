@@ -62,7 +62,7 @@ def tune(
     json: options.Json = False,
 ) -> None:
     """Search for the fastest kernels, and log every trial."""
-    from tuner.cli.workloads import is_single, names_model, parse_typical, read_workloads
+    from tuner.cli.workloads import is_single, names_model, parse_typical, workloads_from
     from tuner.search.budget import Budget
 
     if bool(workload) == missed:
@@ -77,7 +77,7 @@ def tune(
     )
     if workload:
         lists = {
-            where: read_workloads(workload, where, server or db, **parse_typical(sizes, shape))
+            where: workloads_from(workload, where, server or db, **parse_typical(sizes, shape))
         }
     elif not (lists := _missed(where, server or db)):
         print("[]" if json else "no build has missed a schedule for this target")

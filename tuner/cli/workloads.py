@@ -12,7 +12,7 @@ from tuner.files.values import parse_value
 from tuner.files.workload_list import typed_workload
 
 
-def read_workloads(
+def workloads_from(
     words: Sequence[str], target: TargetLike = "cpu", db: str | None = None, **typical: Any
 ) -> list[Workload]:
     """A model's are those that can be tuned on the target, at its `typical` sizes and shapes."""

@@ -1,14 +1,15 @@
 """The service's last answers, for when it is down."""
 
 import hashlib
-import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 import platformdirs
 from pydantic import BaseModel, ValidationError
+
+from tuner.core.errors import TunerError
+from tuner.text_files import writing
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -26,15 +27,13 @@ class Cache:
         return None
 
     def put(self, name: str, value: BaseModel | None) -> None:
-        with suppress(OSError):
+        with suppress(OSError, TunerError):
             if value is None:
                 self._path(name).unlink()
                 return
             self._folder.mkdir(parents=True, exist_ok=True)
-            descriptor, draft = tempfile.mkstemp(dir=self._folder)
-            with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+            with writing(self._path(name)) as file:  # builds run in parallel
                 file.write(value.model_dump_json())
-            Path(draft).replace(self._path(name))  # builds run in parallel
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{name}.json"

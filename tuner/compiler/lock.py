@@ -13,8 +13,8 @@ from tuner.core.device import Device
 from tuner.core.errors import ConfigError, InputError, NoScheduleError
 from tuner.core.schedule import Schedule, key_for, schedule_key
 from tuner.core.target import ResolvedTarget
-from tuner.files.text import writing
 from tuner.templates.catalog import Catalog
+from tuner.text_files import writing
 
 _FORMAT, _VERSION = "tuner-lock", 1
 

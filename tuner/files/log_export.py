@@ -13,8 +13,8 @@ from tuner.core.store import Store
 from tuner.db.merge import Arrival, Merged
 from tuner.files.log_rows import COLUMNS, as_cells, as_row, read_row
 from tuner.files.records import is_table, json_row, json_values, table_rows
-from tuner.files.text import FilePath, read_lines, writing
 from tuner.logs import LogLike, open_log, open_sql_log
+from tuner.text_files import FilePath, read_lines, writing
 
 _FORMATS = ("jsonl", "csv")
 _LONGEST_LINE = 1_000_000

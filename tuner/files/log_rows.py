@@ -20,11 +20,13 @@ from tuner.files.records import Row, field_name, json_row, json_values
 
 VERSION = 1
 
+_LONGEST_MESSAGE = 30_000  # a spreadsheet's cell holds little more
+
 
 class _Exported(wire.TrialModel):
     model_config = ConfigDict(extra="forbid")
 
-    message: Annotated[str, AfterValidator(wire.storable)] = ""  # of any length
+    message: Annotated[str, AfterValidator(wire.storable)] = ""
     best: Literal["leading", "settled"] | None = None
     default_latency: wire.Seconds | None = None
     hardware: wire.DeviceModel
@@ -42,7 +44,7 @@ _NOT_PLAIN = re.compile(r"[\W_]|[\d\We]+$|(true|false)$|\w{3,9}[ -]?\d{1,4}$", r
 def as_row(trial: Trial, device: Device, record: Record | None) -> dict[str, Any]:
     """`record` is the schedule that the trial has won, if any."""
     return trial.to_dict() | {
-        "message": wire.storable(trial.message),
+        "message": wire.storable(trial.message)[:_LONGEST_MESSAGE],
         "best": record and ("settled" if record.settled else "leading"),
         "default_latency": record and record.default_latency,
         "hardware": device.to_dict(),

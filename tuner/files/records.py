@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from tuner.core.errors import InputError
-from tuner.files.text import FilePath
+from tuner.text_files import FilePath
 
 MAX_NESTING = 16
 
 _DELIMITERS = ",;\t|"
+_BLANKS = " \t\xa0"
 _TITLE_LINES = 100
 _TOO_DEEP = f"is nested more than {MAX_NESTING} deep"
 
@@ -79,15 +80,16 @@ def table_rows(path: FilePath, lines: Iterable[str], column: str) -> Iterator[Ro
     lines = iter(lines)
     skipped, delimiter, header = _find_header(path, lines, column)
     names = [field_name(name) for name in header]
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     for number in count(skipped + 1):
         place = f"{path}, row {number}"
         try:
-            cells = [cell.strip() for cell in _rejoin(next(reader), delimiter)]
+            cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            raise InputError(f"{place}: {error}") from None
+            raise InputError(f"{place}: {error}; check its quotation marks") from None
+        cells = [cell.strip(_BLANKS) for cell in _rejoin(cells, delimiter)] if any(cells) else []
         if not any(cells) or [field_name(cell) for cell in cells] == names:
             continue
         if len(cells) > len(header):

@@ -30,10 +30,11 @@ def parse_value(text: str) -> Any:
     return [None if item.strip() == "None" else _parse_scalar(item) for item in items]
 
 
-def parse_count(text: str) -> Any:
+def parse_count(text: str, decimal_commas: bool = False) -> Any:
     """One whole number, which a spreadsheet may have saved as `1,024` or as `128,0`."""
     text = text.strip()
-    if re.fullmatch(r"[1-9]\d{0,2}(?:[,\s'\u2019]\d{3}){1,6}", text) and text[-4:] != ",000":
+    is_grouped = re.fullmatch(r"[1-9]\d{0,2}(?:[,'\u2019\xa0\u202f]\d{3}){1,6}", text)
+    if is_grouped and not (text[-4:-3] == "," and (decimal_commas or text.endswith("000"))):
         return int(re.sub(r"\D", "", text))
     return parse_value(text.replace(",", ".") if re.fullmatch(r"\d+,\d+", text) else text)
 
@@ -50,6 +51,8 @@ def _parse_scalar(text: str) -> Any:
     if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
         whole, thousands = text.split(".")[0], text.replace(".", "")
         raise ValueError(f"is ambiguous; write {whole} or {thousands}, with no separator")
+    if re.fullmatch(r"0\d\d", text):
+        raise ValueError(f"{text} looks like the end of a number; write it with no separator")
     for number in (int, float):
         try:
             return number(text)

@@ -11,8 +11,8 @@ from tuner.core.op import Op
 from tuner.core.registry import find_op
 from tuner.core.workload import Workload
 from tuner.files.records import Row, field_name, is_table, json_row, json_values, table_rows
-from tuner.files.text import FilePath, read_lines
 from tuner.files.values import check_no_decimal_comma, parse_count, parse_value
+from tuner.text_files import FilePath, read_lines
 
 MAX_CHARACTERS = 5_000_000
 MAX_WORKLOADS = 20_000
@@ -30,6 +30,7 @@ def read_workloads(path: FilePath) -> list[Workload]:
     if len(rows) > MAX_WORKLOADS:
         raise InputError(f"{path} lists more than {MAX_WORKLOADS:,} workloads; split it")
     for row in rows:
+        _check_quotes(row)
         try:
             workloads.append(typed_workload(row.fields, decimal_commas=row.delimiter == ";"))
         except WorkloadError as error:
@@ -57,6 +58,13 @@ def typed_workload(fields: Sequence[tuple[str, Any]], decimal_commas: bool = Fal
     return Workload.from_dict(kept | {"op": op.name})
 
 
+def _check_quotes(row: Row) -> None:
+    """Two stray marks, such as dittos, make one cell of the rows between them."""
+    for name, cell in row.fields if row.delimiter else ():
+        if len(lines := cell.splitlines()) > 1 and lines[-1].count(row.delimiter) >= 2:
+            raise InputError(f"{row.place}: {name}: runs into the next row; check its quotes")
+
+
 def _find_op(name: Any) -> type[Op]:
     if name is None:
         raise WorkloadError("op", "is required")
@@ -77,7 +85,7 @@ def _value(op: type[Op], name: str, value: Any, decimal_commas: bool) -> Any:
     if not isinstance(value, str) or kind is str:
         return value.strip() if isinstance(value, str) else value
     if kind in (int, Size):
-        return parse_count(value)
+        return parse_count(value, decimal_commas)
     if decimal_commas:
         check_no_decimal_comma(value)
     return parse_value(value)
@@ -93,7 +101,8 @@ def _bounded_lines(path: FilePath) -> Iterator[str]:
 
 def _json_rows(path: FilePath, text: str) -> Iterator[Row]:
     for line, value in json_values(path, text):
-        if isinstance(value, dict) and list(value) == ["workloads"]:
+        fields = json_row(f"{path}, line {line}", value).fields if isinstance(value, dict) else []
+        if [name for name, _ in fields if not _NOTES.fullmatch(name)] == ["workloads"]:
             value = value["workloads"]
         if isinstance(value, list):
             yield from (json_row(f"{path}, workload {n}", item) for n, item in enumerate(value, 1))

@@ -6,8 +6,7 @@ from tuner.codegen.cuda_c import launches, print_cuda
 from tuner.compiler.export.assembly import PACKED, WORKSPACE, Address, Assembly, Call, Step
 from tuner.compiler.export.header import Code, parameters, prototype
 from tuner.runtime.cpu.memory import ALIGNMENT
-
-_TENSOR_ALIGNMENT = 16
+from tuner.runtime.cuda import arrays
 
 
 def cuda_source(assembly: Assembly, prefix: str) -> str:
@@ -19,7 +18,7 @@ def cuda_source(assembly: Assembly, prefix: str) -> str:
     for call, types in parameters(assembly, is_gpu=True).items():
         lines.append(f"{prototype(f'{prefix}_{call}', types)} {{")
         for name in (name for name in types if name != "stream"):
-            alignment = ALIGNMENT if name in (PACKED, WORKSPACE) else _TENSOR_ALIGNMENT
+            alignment = ALIGNMENT if name in (PACKED, WORKSPACE) else arrays.ALIGNMENT
             lines.append(f"  if (!{name}) return {_code(prefix, Code.ERROR_NULL)};")
             askew = _code(prefix, Code.ERROR_ALIGNMENT)
             lines.append(f"  if ((uintptr_t){name} % {alignment}) return {askew};")

@@ -25,12 +25,13 @@ from tuner.compiler.report import Entry
 from tuner.compiler.scheduler import Scheduler
 from tuner.compiler.signature import Signature
 from tuner.core.errors import CompileError, InputError
-from tuner.core.fields import Dims
+from tuner.core.fields import Dims, dimensions
 from tuner.core.target import ResolvedTarget, TargetLike
 from tuner.core.workload import as_workload
 from tuner.logs import LogLike
 from tuner.templates.catalog import Catalog
 
+_OUR_MARK = rb'"tuner-lock"|enerated by tuner'
 _CONSTANTS = ("weight", "bias")
 
 
@@ -62,6 +63,7 @@ def export(
     """
     scheduler = Scheduler(target, db, lock, strict, record_misses)
     target, read = scheduler.target, _read_model if is_model(source) else _read_workload
+    shapes = shapes or (scheduler.lock.shapes if scheduler.lock and is_model(source) else None)
     graph, inputs, bound, name = read(source, scheduler, shapes)
     prefix = (
         re.sub(r"\W|^(?=[\d_])", "x", name.replace("-", "_"), flags=re.ASCII)
@@ -74,11 +76,8 @@ def export(
     try:
         with tempfile.TemporaryDirectory() as draft:
             _write(Path(draft), assembly, prefix, target, cc or os.environ.get("CC") or "cc")
-            _write_manifest(Path(draft) / f"{prefix}.json", assembly, prefix, target)
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            files = [
-                Path(shutil.move(f, Path(folder) / f.name)) for f in sorted(Path(draft).iterdir())
-            ]
+            _write_manifest(Path(draft) / f"{prefix}.json", assembly, prefix, target, shapes)
+            files = _publish(Path(draft), Path(folder), prefix)
     except OSError as error:
         raise InputError(f"cannot write the library in {folder}: {error.strerror}") from None
     return Library(target, files, assembly.report)
@@ -126,6 +125,24 @@ def _write(folder: Path, assembly: Assembly, prefix: str, target: ResolvedTarget
         _link(folder, prefix, cc, needs_openmp=target.threads > 1)
 
 
+def _publish(draft: Path, folder: Path, prefix: str) -> list[Path]:
+    """In place of an earlier build's files, and of no others."""
+    sources = [folder / f"{prefix}.{suffix}" for suffix in ("json", "h")]
+    is_rebuild = sources[0].exists()
+    for source in filter(Path.exists, sources):
+        with source.open("rb") as file:
+            if not re.search(_OUR_MARK, file.read(1000)):
+                raise InputError(f"{source} is not from tuner; choose another folder or prefix")
+    folder.mkdir(parents=True, exist_ok=True)
+    files = [folder / file.name for file in sorted(draft.iterdir())]
+    for path in files:  # a running program keeps the library that it has loaded
+        Path(shutil.move(draft / path.name, f"{path}.part")).replace(path)
+    earlier = (f"{prefix}.o", f"{prefix}.cu", f"{prefix}.weights", f"lib{prefix}.so")
+    for stale in {folder / name for name in earlier}.difference(files) if is_rebuild else ():
+        stale.unlink(missing_ok=True)
+    return files
+
+
 def _link(folder: Path, prefix: str, cc: str, needs_openmp: bool) -> None:
     name, advice = f"lib{prefix}.so", "name a C compiler for the target with --cc, or `none`"
     flags = ["-shared", f"-Wl,-soname,{name}", "-Wl,--no-undefined", *["-fopenmp"] * needs_openmp]
@@ -150,7 +167,13 @@ def _link(folder: Path, prefix: str, cc: str, needs_openmp: bool) -> None:
         )
 
 
-def _write_manifest(path: Path, assembly: Assembly, prefix: str, target: ResolvedTarget) -> None:
+def _write_manifest(
+    path: Path,
+    assembly: Assembly,
+    prefix: str,
+    target: ResolvedTarget,
+    shapes: Mapping[str, Sequence[int]] | None,
+) -> None:
     """It is a lock file too."""
     sides = {
         "constants": assembly.constants,
@@ -159,5 +182,6 @@ def _write_manifest(path: Path, assembly: Assembly, prefix: str, target: Resolve
     }
     library: dict[str, Any] = {"tuner": tuner.__version__, "prefix": prefix}
     library |= {side: [argument._asdict() for argument in sides[side]] for side in sides}
+    typical = {name: dimensions(shape) for name, shape in (shapes or {}).items()}
     schedules = (entry.schedule for entry in assembly.report if entry.schedule)
-    write_lock(path, target, schedules, library=library)
+    write_lock(path, target, schedules, shapes=typical, library=library)

@@ -5,9 +5,10 @@ import errno
 import io
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -57,6 +58,8 @@ def writing(path: FilePath, encoding: str = "utf-8") -> Iterator[TextIO]:
             with draft.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
                 yield file
             if not is_stream:
+                with suppress(FileNotFoundError):
+                    shutil.copymode(final, draft)
                 draft.replace(final)
         finally:
             if not is_stream:

@@ -51,7 +51,10 @@ def repository(tmp_path_factory):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_package_tunes_looks_up_and_serves(repository, tmp_path, source):
     programs, home = tmp_path / "venv" / "bin", tmp_path / "home"
-    pip, requirement = [sys.executable, "-m", "pip"], f"tuner[server] @ git+{repository.as_uri()}"
+    pip, requirement = (
+        [sys.executable, "-m", "pip"],
+        f"tuner[server] @ git+file://localhost{repository}",
+    )
     run(sys.executable, "-m", "venv", "--without-pip", programs.parent)
     if source == "wheel":
         run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)

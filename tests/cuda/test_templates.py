@@ -39,6 +39,7 @@ def scaled_down(workload):
     return tuner.Workload.from_dict(fields | {"input": shape})
 
 
+@pytest.mark.slow("compiles many kernels with g++")
 @pytest.mark.parametrize("workload", [w for w in MUST_WORK if not w.is_empty], ids=str)
 def test_default_and_sampled_configs_agree_with_the_reference(workload, verify, gpu_target, on_gpu):
     workload = workload if on_gpu else scaled_down(workload)

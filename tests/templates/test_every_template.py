@@ -42,6 +42,7 @@ def test_sampled_configs_agree_with_the_reference(workload):
     verify(workload, cpu_with("wide"), samples=1)
 
 
+@pytest.mark.slow("compiles hundreds of kernels")
 @pytest.mark.parametrize("family", strategies.CPU_FAMILIES)
 @settings(max_examples=35)
 @given(data=st.data(), target=targets, seed=st.integers(0, 1000))

@@ -2,11 +2,21 @@
 
 import statistics
 from collections import deque
+from typing import NamedTuple
 
+from tuner.core.space import Config
 from tuner.core.trial import Trial
 
 _NOISE = 1.03  # a control this close to its usual time says nothing
 _REMEMBERED = 500
+
+
+class Timing(NamedTuple):
+    """As little of a trial as a later correction needs: a long search keeps one for each."""
+
+    config: Config
+    latency: float | None
+    control: float | None
 
 
 class Drift:
@@ -26,7 +36,7 @@ class Drift:
                 return True
         return False
 
-    def seconds(self, trial: Trial) -> float | None:
+    def seconds(self, trial: Trial | Timing) -> float | None:
         """What it would have taken on a calm machine."""
         if trial.latency and trial.control and trial.control > self._usual * _NOISE > 0:
             return trial.latency * self._usual * _NOISE / trial.control

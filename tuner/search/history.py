@@ -15,6 +15,7 @@ class History:
         self._pending: dict[Hashable, Config] = {}
         self._results: dict[Hashable, tuple[Config, float | None]] = {}
         self._reports: dict[Hashable, Report] = {}
+        self._pairs: dict[Hashable, Hashable] = {}
 
     def __len__(self) -> int:
         return len(self._pending) + len(self._results)
@@ -33,7 +34,11 @@ class History:
     def record(self, config: Config, seconds: float | None) -> None:
         """A config's latest result replaces any earlier one."""
         self._pending.pop(config_key(config), None)
-        self._results[config_key(config)] = config, seconds
+        self._results[self._compact_key(config)] = config, seconds
+
+    def _compact_key(self, config: Config) -> Hashable:
+        """Equal to its `config_key`, but of pairs that all the keys share."""
+        return frozenset(self._pairs.setdefault(pair, pair) for pair in config.items())
 
     @property
     def pending(self) -> list[Config]:

@@ -14,7 +14,7 @@ from tuner.core.trial import Phase, Trial
 from tuner.measure.measurer import Measurer
 from tuner.search import memory
 from tuner.search.budget import Budget
-from tuner.search.drift import Drift
+from tuner.search.drift import Drift, Timing
 from tuner.search.history import Report
 from tuner.search.result import Result, State
 from tuner.search.search import Search
@@ -61,7 +61,8 @@ class TuningLoop:
         self._report = report
         self._remeasure = options.remeasure
         self._drift = Drift()
-        self._trials: dict[Hashable, Trial] = {}  # each config's latest
+        self._timings: list[Timing] = []
+        self._duplicates: set[Hashable] = set()
         self._counted: set[str] = set()
         self._favourites: list[Config] = []
         self._doubted: list[Trial] = []  # to be measured again, the fastest first
@@ -179,9 +180,12 @@ class TuningLoop:
             self._collect()
 
     def _tell(self, trial: Trial) -> None:
-        self._trials[config_key(trial.config)] = trial
-        for told in self._trials.values() if self._drift.note(trial) else [trial]:
-            self._search.tell(told.config, self._drift.seconds(told), told.report)
+        if trial.phase == Phase.DUPLICATE:
+            self._duplicates.add(config_key(trial.config))
+        self._timings.append(Timing(trial.config, trial.latency, trial.control))
+        self._search.tell(trial.config, self._drift.seconds(trial), trial.report)
+        for told in self._timings if self._drift.note(trial) else ():
+            self._search.tell(told.config, self._drift.seconds(told))
 
     def _count(self, trial: Trial) -> None:
         if trial.id not in self._counted:
@@ -209,8 +213,8 @@ class TuningLoop:
         return min(max(_FINAL_SHARE * self.result.seconds, _FINAL_SECONDS[0]), _FINAL_SECONDS[1])
 
     def _settle(self) -> None:
-        ranked = (self._trials[config_key(c)] for c, _ in self._search.history.fastest(200))
-        fastest = [t.config for t in ranked if t.phase != Phase.DUPLICATE][: self._finalists]
+        ranked = (config for config, _ in self._search.history.fastest(200))
+        fastest = [c for c in ranked if config_key(c) not in self._duplicates][: self._finalists]
         # The default wins a tie.
         finalists = _distinct([self._catalog.default, *self._favourites, *fastest])
         seconds = self._final_seconds if len(finalists) > 1 else 1e-3

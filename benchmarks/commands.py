@@ -36,6 +36,7 @@ def interrupt(db: str) -> float:
 
 
 def main() -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     with tempfile.TemporaryDirectory() as folder:
         db = f"{folder}/log.db"
         run(_TUNER, "tune", *_DENSE, "--trials", "5", "--db", db)

@@ -7,7 +7,7 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import NullPool, create_engine
+from sqlalchemy import Boolean, MetaData, NullPool, Table, create_engine
 
 import tuner
 from tests.support import ROOT, make_trial, python
@@ -16,6 +16,7 @@ from tuner.core.schedule import key_for
 from tuner.core.trial import Phase, Status
 from tuner.db import runner_lease
 from tuner.db.models import REVISION, devices, metadata
+from tuner.db.rows import store_device
 from tuner.db.schema import MIGRATIONS, upgrade
 
 WORKLOAD = tuner.Workload("dense", m=8, n=64, k=32)
@@ -123,6 +124,20 @@ def test_first_schema_is_migrated_in_either_database(database, target):
         connection.execute(devices.insert(), {"name": "old", "record": target.device.to_dict()})
     with tuner.Log(database) as log:
         assert (log.devices(), log.jobs.queue()) == ([target.device], [])
+
+
+def test_cache_flag_of_an_older_log_keeps_its_value_and_takes_the_third_mode(database, target):
+    with engine(database).begin() as connection:
+        upgrade(connection, "0002")
+        store_device(connection, target.device)
+        table = Table("trials", MetaData(), autoload_with=connection)
+        assert isinstance(table.c.cold_cache.type, Boolean)
+        for trial in (make_trial(WORKLOAD, target, 1.0, cold_cache=cold) for cold in (True, False)):
+            row = trial.to_dict() | {"key": "old", "created": trial.created}
+            connection.execute(table.insert(), {n: row[n] for n in row if n in table.c})
+    with tuner.Log(database) as log:
+        log.add_trial(make_trial(WORKLOAD, target, 1.0, cold_cache="weights"))
+        assert [repr(t.cold_cache) for t in log.all_trials()] == ["True", "False", "'weights'"]
 
 
 def test_job_takes_each_trial_once_and_none_past_its_budget_or_its_end(log, target):

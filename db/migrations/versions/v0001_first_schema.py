@@ -26,7 +26,7 @@ def upgrade() -> None:
         sa.Column("phase", sa.String(20), nullable=False),
         sa.Column("latency", sa.Double),
         sa.Column("samples", sa.JSON, nullable=False),
-        sa.Column("cold_cache", sa.JSON, nullable=False),
+        sa.Column("cold_cache", sa.Boolean, nullable=False),
         sa.Column("report", sa.JSON, nullable=False),
         sa.Column("message", sa.Text, nullable=False),
         sa.Column("job", sa.String(64), nullable=False),

@@ -21,7 +21,7 @@ def upgrade() -> None:
         sa.Column("priority", sa.Integer, nullable=False),
         sa.Column("strategy", sa.String(64), nullable=False),
         sa.Column("seed", sa.BigInteger, nullable=False),
-        sa.Column("cold_cache", sa.JSON, nullable=False),
+        sa.Column("cold_cache", sa.Boolean, nullable=False),
         sa.Column("state", sa.String(20), nullable=False),
         sa.Column("message", sa.Text, nullable=False),
         sa.Column("results", sa.JSON, nullable=False),

@@ -31,7 +31,7 @@ class Cache:
             if value is None:
                 self._path(name).unlink()
                 return
-            self._folder.mkdir(parents=True, exist_ok=True)
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with writing(self._path(name)) as file:  # builds run in parallel
                 file.write(value.model_dump_json())
 

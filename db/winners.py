@@ -49,17 +49,13 @@ def adopt(connection: Connection, trial: str, settled: bool, default_latency: fl
     key = key_of(theirs)
     if not _fastest_first([theirs]) or _has_failed_since(connection, theirs):
         return False
-    holder = select(trials, schedules.c.settled, schedules.c.default_latency).join_from(
-        schedules, trials, trials.c.id == schedules.c.trial
-    )
     claims = [(theirs, settled, default_latency)]
-    if held := connection.execute(holder.where(schedules.c.key == key)).one_or_none():
+    if held := _holder(connection, key):
         claims.append((read_trial(held), held.settled, held.default_latency))
         connection.execute(delete(schedules).where(schedules.c.key == key))
     for claim in sorted(claims, key=lambda claim: (claim[0].created, claim[0].id)):
         _crown(connection, *claim)
-    winner = connection.scalar(select(schedules.c.trial).where(schedules.c.key == key))
-    return not held or winner != held.id
+    return not held or _holder(connection, key).id != held.id
 
 
 def review(connection: Connection, key: str) -> bool:
@@ -67,12 +63,11 @@ def review(connection: Connection, key: str) -> bool:
 
     Returns whether the key has got a new schedule.
     """
-    holder = select(trials).join_from(schedules, trials, trials.c.id == schedules.c.trial)
-    held = connection.execute(holder.where(schedules.c.key == key)).one_or_none()
+    held = _holder(connection, key)
     if held and not _has_failed_since(connection, read_trial(held)):
         return False
     _replay(connection, key)
-    return connection.scalar(select(schedules.c.key).where(schedules.c.key == key)) is not None
+    return _holder(connection, key) is not None
 
 
 def replace_invalidated(connection: Connection) -> None:
@@ -93,6 +88,14 @@ def _replay(connection: Connection, key: str) -> None:
             settle(connection, batch, default=batch[0])
         else:
             challenge(connection, batch)
+
+
+def _holder(connection: Connection, key: str) -> Any:
+    """The row of the trial that is a key's schedule, with how it won; or None."""
+    query = select(trials, schedules.c.settled, schedules.c.default_latency).join_from(
+        schedules, trials, trials.c.id == schedules.c.trial
+    )
+    return connection.execute(query.where(schedules.c.key == key)).one_or_none()
 
 
 def _has_failed_since(connection: Connection, trial: Trial) -> bool:

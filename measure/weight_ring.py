@@ -1,6 +1,5 @@
 """Times a kernel as a model runs it: its activations in the caches, and its weights not."""
 
-import math
 import time
 from collections.abc import Mapping
 
@@ -12,6 +11,7 @@ from tuner.core.op import Array
 from tuner.runtime.cpu.memory import ALIGNMENT, address_of, aligned_empty
 from tuner.runtime.cpu.module import CpuModule
 from tuner.runtime.cpu.sequence import run_sequence
+from tuner.templates.sizes import FLOAT_BYTES, round_up
 
 _LEAST_BYTES, _MOST_BYTES = 32 << 20, 256 << 20
 
@@ -24,7 +24,7 @@ class WeightRing:
 
     def __init__(self, device: Device) -> None:
         size = min(max(2 * device.l3, _LEAST_BYTES), _MOST_BYTES)
-        self._memory, self._place = aligned_empty([size // 4]), 0
+        self._memory, self._place = aligned_empty([size // FLOAT_BYTES]), 0
         self._address = address_of(self._memory)
         self._memory.fill(2.0**-8)
 
@@ -42,5 +42,5 @@ class WeightRing:
 
     def _take(self, size: int) -> int:
         start = self._place if self._place + size <= self._memory.nbytes else 0
-        self._place = start + math.ceil(size / ALIGNMENT) * ALIGNMENT
+        self._place = start + round_up(size, ALIGNMENT)
         return self._address + start

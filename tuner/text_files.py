@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from tuner.core.errors import InputError, TunerError
 
@@ -50,20 +50,22 @@ def read_lines(path: FilePath, longest: int) -> Iterator[str]:
 @contextmanager
 def writing(path: FilePath, encoding: str = "utf-8") -> Iterator[TextIO]:
     """A file that is there stays as it was until the new one is complete."""
+    options: dict[str, Any] = {"encoding": encoding, "errors": "backslashreplace", "newline": ""}
     try:
-        is_stream = Path(path).exists() and not Path(path).is_file()
-        final = Path(path if is_stream else os.path.realpath(path))
-        draft = final if is_stream else final.with_name(f".tuner-{uuid.uuid4().hex}")
-        try:
-            with draft.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+        if Path(path).exists() and not Path(path).is_file():  # a pipe or a device has no draft
+            with Path(path).open("w", **options) as file:
                 yield file
-            if not is_stream:
-                with suppress(FileNotFoundError):
-                    shutil.copymode(final, draft)
-                draft.replace(final)
+            return
+        final = Path(os.path.realpath(path))
+        draft = final.with_name(f".tuner-{uuid.uuid4().hex}")
+        try:
+            with draft.open("w", **options) as file:
+                yield file
+            with suppress(FileNotFoundError):
+                shutil.copymode(final, draft)
+            draft.replace(final)
         finally:
-            if not is_stream:
-                draft.unlink(missing_ok=True)
+            draft.unlink(missing_ok=True)
     except OSError as error:
         kind = TunerError if error.errno in _NO_ROOM else InputError
         raise kind(f"cannot write {path}: {error.strerror}") from None

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tuner.codegen import expressions as e
+from tuner.codegen.approximations import polynomial
 from tuner.codegen.builder import Builder
 from tuner.codegen.expressions import Expr, Index
 from tuner.codegen.tensor import Tensor
@@ -31,9 +32,7 @@ def _clip(x: Expr, low: float | None, high: float | None) -> Expr:
 
 def _odd(x: Expr, series: Sequence[float], further_out: Expr) -> Expr:
     """An odd function, from its Taylor series and from its value at |x|."""
-    near: Any = series[-1]
-    for coefficient in reversed(series[:-1]):
-        near = e.fma(near, x * x, coefficient)
+    near = polynomial(x * x, series)
     far = further_out * e.select(x < 0.0, e.constant(-1, x.type.lanes), 1.0)
     return e.select(e.absolute(x) < _SERIES_BELOW, x * near, far)
 

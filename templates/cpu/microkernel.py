@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tuner.codegen.builder import Builder, Tile
 from tuner.codegen.expressions import Expr, Index, Var, broadcast, constant, fma, shuffle
 from tuner.codegen.tensor import Tensor
+from tuner.templates.sizes import count
 
 LINE = 16  # values in a cache line
 _IN_FLIGHT = 8  # multiply-adds: two a cycle, of four cycles each
@@ -53,7 +54,7 @@ class Fetch(NamedTuple):
         """
         if isinstance(prefetch, int):
             return cls(prefetch * width, width, width if prefetch else 0)
-        share = -(-width // tiles)
+        share = count(width, tiles)
         return cls(following + tile * depth * share, share, share)
 
 

@@ -19,13 +19,13 @@ def _exp(let: Let, x: Expr) -> Expr:
     x = let(select(x < -88.0, -88.0, select(x > 89.0, 89.0, x)))
     n = let(fma(x, 1 / math.log(2), _ROUNDER) - _ROUNDER)
     r = let(fma(n, _LN2_HIGH - math.log(2), fma(n, -_LN2_HIGH, x)))
-    series = _polynomial(r, [1 / math.factorial(power) for power in range(8)])
+    series = polynomial(r, [1 / math.factorial(power) for power in range(8)])
     return series * Call(x.type, "power_of_two", (n,))
 
 
 def _erfc(let: Let, x: Expr) -> Expr:
     t = let(1.0 / fma(absolute(x), _ERFC_SCALE, 1.0))
-    tail = let(_polynomial(t, _ERFC_SERIES) * exp(-x * x))
+    tail = let(polynomial(t, _ERFC_SERIES) * exp(-x * x))
     return select(x < 0.0, 2.0 - tail, tail)
 
 
@@ -39,13 +39,13 @@ def _log2(let: Let, x: Expr) -> Expr:
     n = let(Call(x.type, "exponent", (normal,)))
     n = let(select(is_high, n + 1.0, n))
     t = let((m - 1.0) / (m + 1.0))  # ln(m) = 2 * atanh(t)
-    series = _polynomial(let(t * t), [2 / math.log(2) / odd for odd in range(1, 11, 2)])
+    series = polynomial(let(t * t), [2 / math.log(2) / odd for odd in range(1, 11, 2)])
     result = fma(t, series, select(is_tiny, n - 64.0, n))
     special = select(x < 0.0, math.nan, select(x <= 0.0, -math.inf, x))
     return select((x > 0.0) & (x < math.inf), result, special)
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     result = convert(coefficients[-1], x.type)
     for coefficient in reversed(coefficients[:-1]):
         result = fma(result, x, coefficient)

@@ -35,7 +35,7 @@ class Model:
         self._specialised: dict[tuple[Shapes, ...], dict[Node, list[NodeKernel]]] = {}
         self._plans: dict[Shapes, tuple[tuple[Shapes, ...], Plan]] = {}
         self._idle_arenas: list[Array] = []
-        self._report = self._describe(typical := signature.typical())
+        self._report = self._build_typical(typical := signature.typical())
         if signature.is_static:
             self._plan(*typical)
 
@@ -113,11 +113,13 @@ class Model:
             self._plans = {shapes: plan for shapes, plan in plans if plan[0] in self._specialised}
         return self._specialised[typical]
 
-    def _describe(self, typical: tuple[Shapes, ...]) -> list[Entry]:
+    def _build_typical(self, typical: tuple[Shapes, ...]) -> list[Entry]:
+        """The first specialisation, which the report describes."""
         wanted = typical_workloads(self._graph, self._signature, typical)
         is_deferred = not any(wanted.values()) and not self._signature.is_static
         report = []
-        for node, kernels in self._specialise(typical).items():
+        built = self._specialised[typical] = self._kernels.build(wanted)
+        for node, kernels in built.items():
             otherwise = "generated" if kernels else "reference" if wanted[node] else "view"
             tunable = (kernel.schedule for kernel in kernels if kernel.is_tunable)
             report += entries(node, tunable, "deferred" if is_deferred else otherwise)

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterable
 
-from tuner.compiler.lookup import insist, look_up
+from tuner.compiler.lookup import choose, insist, look_up
 from tuner.core.errors import InputError
 from tuner.core.schedule import Schedule
+from tuner.core.store import Answer
 from tuner.core.target import Target, TargetLike
 from tuner.core.workload import Workload
 from tuner.db.database import default_address
@@ -46,17 +47,7 @@ class Scheduler:
         catalogs = [
             *filter(None, (Catalog.if_any(w, self.target) for w in dict.fromkeys(workloads)))
         ]
-        schedules = {
-            catalog: Schedule(
-                workload=catalog.workload,
-                target=self.target,
-                config=catalog.default,
-                source="exact",
-                reason="there is only one kernel",
-            )
-            for catalog in catalogs
-            if catalog.space.size == 1
-        }
+        schedules = {c: choose(c, Answer(None)) for c in catalogs if c.space.size == 1}
         tunable = [catalog for catalog in catalogs if catalog not in schedules]
         if self.lock:
             schedules |= {catalog: self.lock.schedule(catalog) for catalog in tunable}

@@ -35,7 +35,7 @@ class _Exported(wire.TrialModel):
 
 COLUMNS = list(_Exported.model_fields)
 
-_JSON = {"workload", "config", "samples", "cold_cache", "report", "hardware"}
+_JSON = {"workload", "config", "samples", "report", "hardware"}
 _DECIMAL = {"latency", "control", "default_latency"}
 # What a spreadsheet would run or convert, and what the reader would trim.
 _NOT_PLAIN = re.compile(r"[\W_]|[\d\We]+$|(true|false)$|\w{3,9}[ -]?\d{1,4}$", re.IGNORECASE)

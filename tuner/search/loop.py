@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from tuner.core.errors import TuningError
@@ -79,7 +79,9 @@ class TuningLoop:
         """One stretch, and then the final round if it `is_last`."""
         self._started = time.monotonic() - self.result.seconds
         if not self._catalog.workload.is_empty:
-            with self._stretch():
+            with self._measuring(self._catalog) as self._measurer:
+                if not self._favourites:
+                    self._begin()
                 self._enter("searching")
                 self._explore(budget, closes=is_last)
                 if not is_last():
@@ -88,13 +90,6 @@ class TuningLoop:
                 self._enter("comparing")
                 self._settle()
         return self._enter("done")
-
-    @contextmanager
-    def _stretch(self) -> Iterator[None]:
-        with self._measuring(self._catalog) as self._measurer:
-            if not self._favourites:
-                self._begin()
-            yield
 
     def _begin(self) -> None:
         catalog = self._catalog
@@ -166,14 +161,15 @@ class TuningLoop:
     def _collect(self) -> Trial | None:
         """The next trial, if a new one ends soon."""
         trial = self._measurer.collect(self.result.latency and self.result.latency * _CUTOFF)
-        if is_new := trial is not None and trial.id not in self._counted:
-            assert trial
+        if trial and trial.id in self._counted:
+            trial = None
+        if trial:
             if not self._measurer.logs_trials:
                 self._log.add_trial(trial)
             self._tell(trial)
             self._count(trial)
         self._enter("searching")
-        return trial if is_new else None
+        return trial
 
     def _drain(self) -> None:
         while self._measurer.pending:

@@ -29,10 +29,10 @@ class CpuPiece:
     """Tensors cross as views of the same memory, in both directions."""
 
     def __init__(self, nodes: Sequence[fx.Node], weights: Mapping[fx.Node, Any]) -> None:
-        self._nodes, members = nodes, set(nodes)
-        self.inputs = [node for node in tensor_inputs(nodes) if node not in weights]
+        self._nodes, members, sources = nodes, set(nodes), tensor_inputs(nodes)
+        self.inputs = [node for node in sources if node not in weights]
         self.outputs = [node for node in nodes if not members.issuperset(node.users)]
-        self._weights = {n: weights[n] for n in tensor_inputs(nodes) if n in weights}
+        self._weights = {n: weights[n] for n in sources if n in weights}
         self._shapes = {node.name: typical_shape(node) for node in self.inputs}
         self._input_orders = [memory_order(node) for node in self.inputs]
         self._output_orders = [np.argsort(memory_order(node)).tolist() for node in self.outputs]

@@ -49,7 +49,8 @@ def arguments(node: Any) -> dict[str, Any]:
 def tensor_inputs(nodes: Sequence[fx.Node]) -> list[fx.Node]:
     """Those that the nodes read, and do not make."""
     read = dict.fromkeys(source for node in nodes for source in node.all_input_nodes)
-    return [n for n in read if n not in set(nodes) and isinstance(example(n), torch.Tensor)]
+    made = set(nodes)
+    return [n for n in read if n not in made and isinstance(example(n), torch.Tensor)]
 
 
 def translate(

@@ -75,7 +75,7 @@ def lookup(
 def kinds(client: httpx.Client, workloads: int) -> dict[str, Callable[[int], float]]:
     return {
         "one hit": lookup(client, "exact", lambda turn: [layer(turn * 37 % workloads)]),
-        "one miss": lookup(client, "default", lambda turn: [layer(turn) | {"k": 300 + turn}]),
+        "one miss": lookup(client, "transferred", lambda turn: [layer(turn) | {"k": 300 + turn}]),
         "100 hits": lookup(
             client, "exact", lambda turn: [layer((turn * 100 + n) % workloads) for n in range(100)]
         ),

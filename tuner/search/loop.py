@@ -25,7 +25,7 @@ _FINAL_SHARE, _FINAL_SECONDS = 0.05, (0.15, 1.5)  # of the search's time, within
 _CUTOFF = 1.3  # times the best, past which a candidate gets no more samples
 _HOPELESS = 8  # failures with no success
 _THINKING_SHARE = 0.12  # of the time; past it, each fit of the models must serve more trials
-_LARGEST_BATCH = 24
+_LARGEST_BATCH = 128  # reached only by a large fleet
 
 
 @dataclass(frozen=True)

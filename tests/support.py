@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sqlalchemy import NullPool, create_engine
 
 import tuner
 from tuner.core.target import ResolvedTarget
@@ -52,6 +53,11 @@ def make_trial(workload, target, seconds, knobs=None, **fields):
         "template_version": catalog.version(catalog.default),
     }
     return tuner.Trial(**(defaults | fields))
+
+
+def engine(database):
+    url = database.replace("postgresql:", "postgresql+psycopg:")
+    return create_engine(url if "://" in url else f"sqlite:///{url}", poolclass=NullPool)
 
 
 def python(*arguments, **options):

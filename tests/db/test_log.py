@@ -7,10 +7,10 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import Boolean, MetaData, NullPool, Table, create_engine
+from sqlalchemy import Boolean, MetaData, Table
 
 import tuner
-from tests.support import ROOT, make_trial, python
+from tests.support import ROOT, engine, make_trial, python
 from tuner.core.job import Job
 from tuner.core.schedule import key_for
 from tuner.core.trial import Phase, Status
@@ -31,11 +31,6 @@ def log(database, target):
 
 def best(log, target):
     return log.find([WORKLOAD], target)[0].record
-
-
-def engine(database):
-    url = database.replace("postgresql:", "postgresql+psycopg:")
-    return create_engine(url if "://" in url else f"sqlite:///{url}", poolclass=NullPool)
 
 
 @pytest.fixture

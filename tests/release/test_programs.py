@@ -1,0 +1,42 @@
+"""Programs that were written against a release still run."""
+
+import subprocess
+from importlib.util import find_spec
+
+import pytest
+
+import tuner
+from tests.release import models
+from tests.support import require, run_python, skip_unless_in_ci
+
+
+def test_plugin_is_tuned_and_built(release, tmp_path):
+    result = run_python(release / "plugin.py", cwd=tmp_path)
+    assert result.stdout == "negative: generated\ngated_pair: exact\n", result.stderr
+
+
+def test_c_program_runs_a_new_library(release, tmp_path):
+    require("cc")
+    tuner.export(tuner.Workload("dense", m=3, n=5, k=7), tmp_path, prefix="net")
+    command = ["cc", release / "main.c", "-I.", "libnet.so", f"-Wl,-rpath,{tmp_path}", "-o", "main"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert subprocess.check_output([tmp_path / "main"], text=True) == "the output starts with 7\n"
+
+
+@pytest.mark.slow("tunes for each page of the manual")
+def test_manuals_examples_run(recorded, tmp_path_factory):
+    if not find_spec("torch"):
+        skip_unless_in_ci("needs torch; run `make test ALL=1`")
+    for page, examples in recorded("manual").items():
+        result = run_python("-c", "\n".join(examples), cwd=tmp_path_factory.mktemp("manual"))
+        assert (result.returncode, result.stderr) == (0, ""), page
+
+
+@pytest.mark.slow("traces whole models")
+def test_pytorch_models_ask_for_no_workload_that_they_did_not(recorded, db):
+    if not find_spec("transformers"):
+        skip_unless_in_ci("needs transformers; run `make test ALL=1`")
+    asked = models.torch_workloads(db)
+    for name, workloads in recorded("torch_workloads").items():
+        assert asked[name], name
+        assert set(asked[name]) <= set(workloads), name

@@ -54,6 +54,7 @@ def target():
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the CUDA tests on a real device")
     parser.addoption("--all", action="store_true", help="run the slow tests too")
+    parser.addoption("--update-golden", action="store_true", help="record the kernels' new code")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -42,6 +42,10 @@ WORKLOADS = [
     _conv(["?", 9, 9, 24], 48, 1, groups=2, residual=True, activation="relu", sizes=[1], **_LAST),
     _conv([1, 8, 8, 16], 24, 3, padding=1, **_LAST),
     _conv([1, 1, 120, 120], 1, 101),
+    _conv([1, 4, 4, 6000], 16, 1, activation="gelu", **_LAST),
+    _conv([1, 6, 6, 1024], 16, 3, activation="silu", residual=True, **_LAST),
+    {"op": "dense", "m": 1, "n": 8, "k": 1_000_000, "activation": "silu"},
+    {"op": "softmax", "input": [2, 50_000]},
     *(
         {"op": f"adaptive_{kind}_pool", "input": shape, "output_size": size, "layout": layout}
         for kind, shape, size, layout in [

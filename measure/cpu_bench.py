@@ -20,6 +20,47 @@ _MOST_COLD_CALLS, _MOST_RING_CALLS = 2, 1000
 _KEPT_BYTES = 20 << 20  # of packed weights, beside the latest
 
 
+class _Check:
+    """One oracle's inputs in guarded memory, and their packed forms."""
+
+    def __init__(self, oracle: Oracle, is_timed: bool) -> None:
+        self._oracle, self._is_timed, self._inputs = oracle, is_timed, {}
+        for name, array in oracle.inputs.items():
+            guarded = self._inputs[name] = Guarded(array.shape, flush=True)
+            guarded.array[...] = array
+            guarded.make_read_only()
+        self._packed: dict[Hashable, tuple[Guarded, Array]] = {}
+
+    def verify(self, module: CpuModule) -> dict[Buffer, Array]:
+        """Run the kernel and judge it. Returns its memory, with plain copies of what is packed."""
+        program = module.program
+        packed = {packer.packed: self._pack(module, packer) for packer in program.packers}
+        memory = {buffer: self._inputs[name] for name, buffer in program.inputs.items()}
+        memory |= {buffer: guarded for buffer, (guarded, _) in packed.items()}
+        written = {b: Guarded(b.extents()) for b in (*program.outputs.values(), *program.scratch)}
+        arrays = {buffer: guarded.array for buffer, guarded in (memory | written).items()}
+        module.run(arrays)
+        for buffer, guarded in written.items():
+            _check_bounds(buffer, guarded)
+        self._oracle.check({name: arrays[buffer] for name, buffer in program.outputs.items()})
+        return arrays | {buffer: plain for buffer, (_, plain) in packed.items()}
+
+    def _pack(self, module: CpuModule, packer: Packer) -> tuple[Guarded, Array]:
+        """Read-only for the check, and plain for the timing. Many candidates pack alike."""
+        key = module.packer_sources[packer], packer.packed.extents()
+        if key not in self._packed:
+            while sum(plain.nbytes for _, plain in self._packed.values()) > _KEPT_BYTES:
+                del self._packed[next(iter(self._packed))]
+            (name,) = (n for n, buffer in module.program.inputs.items() if buffer is packer.source)
+            guarded = Guarded(packer.packed.extents())
+            module.pack(packer, self._inputs[name].array, guarded.array)
+            _check_bounds(packer.packed, guarded)
+            guarded.make_read_only()
+            plain = aligned_copy(guarded.array) if self._is_timed else guarded.array
+            self._packed[key] = guarded, plain
+        return self._packed[key]
+
+
 class CpuBench(Bench):
     most_calls = 1_000_000
 
@@ -29,14 +70,9 @@ class CpuBench(Bench):
             self._ring = WeightRing(target.device)
         elif cold_cache:
             self._evict = evictor(target)
-        self._inputs = {}
-        for name, array in oracle.inputs.items():
-            guarded = self._inputs[name] = Guarded(array.shape, flush=True)
-            guarded.array[...] = array
-            guarded.make_read_only()
+        self._checks = [_Check(judge, is_timed=judge is oracle) for judge in oracle.panel()]
         self._objects: dict[str, bytes] = {}
         self._plain: dict[str, Array] = {}
-        self._packed: dict[Hashable, tuple[Guarded, Array]] = {}
 
     def source(self, program: Program) -> str:
         return "".join(self._modules(program))
@@ -50,9 +86,8 @@ class CpuBench(Bench):
 
     def load(self, program: Program) -> Timer:
         module = CpuModule(program, self.target, self._objects)
-        packed = {packer.packed: self._pack(module, packer) for packer in program.packers}
-        verified = self._verify(module, {buffer: pair[0].array for buffer, pair in packed.items()})
-        arrays = self._for_timing(program, verified) | {b: pair[1] for b, pair in packed.items()}
+        verified, *_ = (check.verify(module) for check in self._checks)
+        arrays = verified | self._for_timing(program, verified)
         outputs = {name: arrays[buffer] for name, buffer in program.outputs.items()}
 
         # A second check, on a second call, catches kernels that depend on what the first left.
@@ -72,31 +107,6 @@ class CpuBench(Bench):
             self._evict()
             seconds.append(module.time(arrays, 1))
         return sum(seconds) / len(seconds)
-
-    def _pack(self, module: CpuModule, packer: Packer) -> tuple[Guarded, Array]:
-        """Read-only for the check, and plain for the timing. Many candidates pack alike."""
-        key = module.packer_sources[packer], packer.packed.extents()
-        if key not in self._packed:
-            while sum(plain.nbytes for _, plain in self._packed.values()) > _KEPT_BYTES:
-                del self._packed[next(iter(self._packed))]
-            (name,) = (n for n, buffer in module.program.inputs.items() if buffer is packer.source)
-            guarded = Guarded(packer.packed.extents())
-            module.pack(packer, self._inputs[name].array, guarded.array)
-            _check_bounds(packer.packed, guarded)
-            guarded.make_read_only()
-            self._packed[key] = guarded, aligned_copy(guarded.array)
-        return self._packed[key]
-
-    def _verify(self, module: CpuModule, packed: dict[Buffer, Array]) -> dict[Buffer, Array]:
-        program = module.program
-        memory = {buffer: self._inputs[name] for name, buffer in program.inputs.items()}
-        written = {b: Guarded(b.extents()) for b in (*program.outputs.values(), *program.scratch)}
-        arrays = packed | {buffer: guarded.array for buffer, guarded in (memory | written).items()}
-        module.run(arrays)
-        for buffer, guarded in written.items():
-            _check_bounds(buffer, guarded)
-        self.oracle.check({name: arrays[buffer] for name, buffer in program.outputs.items()})
-        return arrays
 
     def _for_timing(self, program: Program, verified: dict[Buffer, Array]) -> dict[Buffer, Array]:
         """Ordinary memory, as a bound kernel has. Candidates share their inputs and outputs."""

@@ -73,7 +73,10 @@ class CudaBench(Bench):
         self._compile: Callable[[str], Future[Cubin]] = lru_cache(_KEPT_CUBINS)(
             lambda source: compilers.submit(gpu.nvrtc.compile, source, gpu.device.isa)
         )
-        self._inputs = {name: _Guarded(gpu, a.shape, a) for name, a in oracle.inputs.items()}
+        self._inputs = {
+            judge: {name: _Guarded(gpu, a.shape, a) for name, a in judge.inputs.items()}
+            for judge in oracle.panel()
+        }
         self._outputs = {name: _Guarded(gpu, shape) for name, shape in oracle.shapes.items()}
         self._ballast = GpuArray(gpu, [gpu.device.l2 // 2 if cold_cache else 0])  # twice the L2
         self._launch_seconds = 2e-5
@@ -102,7 +105,13 @@ class CudaBench(Bench):
 
     def load(self, program: Program) -> Timer:
         module = CudaModule(program, self._gpu, self._cubin(program))
-        memory = {buffer: self._inputs[name] for name, buffer in program.inputs.items()}
+        memory, *_ = (self._verify(module, judge) for judge in self._inputs)
+        return lambda calls: self._time(module, memory, calls)
+
+    def _verify(self, module: CudaModule, oracle: Oracle) -> dict[Buffer, _Guarded]:
+        """Run the kernel and judge it. Returns its memory."""
+        program = module.program
+        memory = {buffer: self._inputs[oracle][name] for name, buffer in program.inputs.items()}
         memory |= {buffer: self._outputs[name] for name, buffer in program.outputs.items()}
         memory |= {b: _Guarded(self._gpu, b.extents()) for b in program.buffers if b not in memory}
         addresses = _addresses(memory)
@@ -117,8 +126,8 @@ class CudaBench(Bench):
                 for buffer, guarded in memory.items():
                     if not guarded.is_intact():
                         raise WrongResultError(f"the kernel wrote outside {buffer.name}")
-                self.oracle.check({name: output.read() for name, output in self._outputs.items()})
-        return lambda calls: self._time(module, memory, calls)
+                oracle.check({name: output.read() for name, output in self._outputs.items()})
+        return memory
 
     def _time(self, module: CudaModule, memory: Mapping[Buffer, _Guarded], calls: int) -> float:
         with self._gpu.current() as cuda:

@@ -1,12 +1,14 @@
 """What every pooling template shares: the windows of an axis, and the reduction."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tuner.codegen.builder import Builder
-from tuner.codegen.expressions import Expr, Index, ceil_div, constant, maximum, to_float
+from tuner.codegen.expressions import Expr, Index, Var, ceil_div, constant, maximum, to_float
 from tuner.ops.adaptive_pool import AdaptiveMaxPool, AdaptivePool, longest_window
 from tuner.templates.sizes import count
+from tuner.templates.summation import ADDENDS, Sum
 from tuner.templates.template import Template
 
 
@@ -61,6 +63,10 @@ class PoolTemplate(Template[AdaptivePool]):
 
     def combine(self, total: Expr, value: Expr) -> Expr:
         return maximum(total, value) if self.is_max else total + value
+
+    def summing(self, k: Builder, totals: Iterable[Var], share: int) -> Sum:
+        """For the loops over a window. A maximum is exact however long it is."""
+        return Sum(k, [] if self.is_max else totals, self.op.terms(), ADDENDS, share)
 
     def finish(self, k: Builder, total: Expr, elements: Index) -> Expr:
         if self.is_max:

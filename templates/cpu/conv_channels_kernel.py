@@ -26,6 +26,7 @@ from tuner.templates.cpu.microkernel import (
     copies_of,
     copy_transposed,
     multiply_add,
+    sum_in,
     transpose,
 )
 from tuner.templates.sizes import count, round_up
@@ -138,13 +139,20 @@ class ChannelsKernel:
 
         most = min(self.most_sums // math.prod(tile.shape), op.kernel[1] if self.config.taps else 1)
         copies = copies_of(k, tile, most)  # each takes some of the taps
+        self.summing = sum_in(k, copies, op.terms())
         top = k.let(row * op.stride[0] - op.padding[0], "top")
         left = k.let(columns.start * op.stride[1] - op.padding[1], "left")
         panel = self.weight.part(group // tiling.groups, output // tiling.outputs)
-        for tap_row in k.range(*taps_inside(op, 0, top), name="tap_row"):
+        for tap_row in self.summing.range(
+            *taps_inside(op, 0, top),
+            name="tap_row",
+            terms_a_trip=op.kernel[1] * op.group_inputs,
+            most_trips=op.kernel[0],
+        ):
             self._prefetch(image, row, columns, channels, tap_row, panel)
             x = channels.x.part(top + tap_row * op.dilation[0]).at(left, 0)
             self._kernel_row(copies, columns, left, widths, x, panel.part(tap_row))
+        self.summing.finish()
         add_copies(copies)
 
         y = self.y.part(image, row).at(columns.start, first)
@@ -198,11 +206,12 @@ class ChannelsKernel:
         weight: Tensor,
     ) -> None:
         """Add one row of the kernel: x[column, channel] times weight[channel, tap, lane]."""
-        k, op, config = self.k, self.op, self.config
+        op, config = self.op, self.config
         stride, dilation, width = op.stride[1], op.dilation[1], op.kernel[1]
         if not config.taps:
-            for tap in k.range(
-                *(taps_inside(op, 1, left) if columns.edge else (width,)), name="tap"
+            taps = taps_inside(op, 1, left) if columns.edge else (width,)
+            for tap in self.summing.range(
+                *taps, name="tap", terms_a_trip=op.group_inputs, most_trips=width
             ):
                 reads = [(p, 0, p * stride) for p in range(columns.pixels)]
                 self._sum_inputs(
@@ -253,7 +262,10 @@ class ChannelsKernel:
         """Each input channel of a group, with the vectors that share its operand."""
         inputs = self.op.group_inputs
         if self.tiling.span == 1:
-            channels = self.k.range(inputs, unroll=self.config.unroll, name="input")
+            taps = self.op.kernel[1] if self.config.taps else 1
+            channels = self.summing.range(
+                inputs, unroll=self.config.unroll, name="input", terms_a_trip=taps
+            )
             return ((channel, range(vectors)) for channel in channels)
         return ((channel, range(v, v + 1)) for channel in range(inputs) for v in range(vectors))
 

@@ -30,7 +30,7 @@ from tuner.templates.cpu.blocking import (
     parallel_blocks,
     too_many_registers,
 )
-from tuner.templates.cpu.microkernel import Product, multiply_add, registers_needed
+from tuner.templates.cpu.microkernel import Product, multiply_add, registers_needed, sum_in
 from tuner.templates.registry import register_template
 from tuner.templates.sizes import FLOAT_BYTES, count, even_sizes, filled, nearest, planned, round_up
 from tuner.templates.template import Knob, Template
@@ -175,11 +175,12 @@ class CpuConvPixels(Template[GroupConv2d]):
         for o, r, v in tile if op.bias else ():
             tile[o, r, v] = k["bias"][first + o]
 
-        for channel in k.range(op.group_inputs, name="input"):
-            for tap_row in k.range(op.kernel[0], name="tap_row"):
+        summing, (height, width) = sum_in(k, [tile], op.terms()), op.kernel
+        for channel in summing.range(op.group_inputs, name="input", terms_a_trip=height * width):
+            for tap_row in summing.range(height, name="tap_row", terms_a_trip=width):
                 line = x.at(channel, tap_row * op.dilation[0], 0, 0)
                 weight = k["weight"].at(first, channel, tap_row, 0)
-                for tap in (range if config.unroll else k.range)(op.kernel[1]):
+                for tap in range(width) if config.unroll else summing.range(width):
                     shift = tap * op.dilation[1]
                     window = line.at(0, 0, shift % stride_x, shift // stride_x)
                     inputs = {
@@ -191,6 +192,7 @@ class CpuConvPixels(Template[GroupConv2d]):
                     multiply_add(
                         k, [Product(tile[o, r, v], inputs[r, v], weights[o]) for o, r, v in tile]
                     )
+        summing.finish()
 
         for o, r, v in tile:
             value = activate(k, op.activation, tile[o, r, v])

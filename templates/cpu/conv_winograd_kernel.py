@@ -152,7 +152,8 @@ class WinogradKernel:
                 fetch = Fetch.plan(
                     config.prefetch, self.width, depth, depth * self.width, turn, tiles
                 )
-                multiply_panel(k, tile, x, weight.part(point), depth, config.unroll, fetch)
+                panel, terms = weight.part(point), self.op.terms()
+                multiply_panel(k, tile, x, panel, depth, config.unroll, fetch, terms)
                 for i, v in tile:
                     result.store(i, v * self.lanes, value=tile[i, v])
 

@@ -35,6 +35,7 @@ from tuner.templates.cpu.blocking import (
 )
 from tuner.templates.cpu.microkernel import Fetch, multiply_panel, registers_needed
 from tuner.templates.sizes import FLOAT_BYTES, count, filled, nearest, round_up
+from tuner.templates.summation import PRODUCTS
 from tuner.templates.template import Knob, Template
 
 Weighted = TypeVar("Weighted", bound=WeightedOp)
@@ -145,6 +146,8 @@ class MatmulTemplate(Template[Weighted]):
 
     def kernel(self, k: Builder, config: Config) -> None:
         (groups, _, n, depth), m, width = self.sizes, self.rows(k), config.vectors * config.lanes
+        # The slabs' sums are added one by one, so there must not be too many.
+        config = Config(config, depth_block=max(config.depth_block, count(depth, PRODUCTS.run)))
         x = k["x"].reshape(m, groups, depth).permute(1, 0, 2)
         y = k["y"].reshape(m, groups, n).permute(1, 0, 2)
         panels = self._pack_weight(k, width)
@@ -228,7 +231,7 @@ class MatmulTemplate(Template[Weighted]):
         fetch = Fetch.plan(
             config.prefetch, panel_width, config.depth_block, depth * panel_width, turn, tiles
         )
-        multiply_panel(k, tile, x, panel, steps, config.unroll, fetch)
+        multiply_panel(k, tile, x, panel, steps, config.unroll, fetch, terms=depth)
 
         with k.when(slab + config.depth_block >= depth):
             for i, v in tile:

@@ -8,6 +8,7 @@ from tuner.codegen.builder import Builder, Tile
 from tuner.codegen.expressions import Expr, Index, Var, broadcast, constant, fma, shuffle
 from tuner.codegen.tensor import Tensor
 from tuner.templates.sizes import count
+from tuner.templates.summation import PRODUCTS, Sum
 
 LINE = 16  # values in a cache line
 _IN_FLIGHT = 8  # multiply-adds: two a cycle, of four cycles each
@@ -59,20 +60,34 @@ class Fetch(NamedTuple):
 
 
 def multiply_panel(
-    k: Builder, tile: Tile, x: Tensor, panel: Tensor, depth: Index, unroll: int, fetch: Fetch
+    k: Builder,
+    tile: Tile,
+    x: Tensor,
+    panel: Tensor,
+    depth: Index,
+    unroll: int,
+    fetch: Fetch,
+    terms: int,
 ) -> None:
-    """tile[row, vector] += x[row, :depth] @ panel[:depth, vector]."""
+    """tile[row, vector] += x[row, :depth] @ panel[:depth, vector], part of a sum of `terms`."""
     lanes, (rows, vectors) = tile[0, 0].type.lanes, tile.shape
     copies = copies_of(k, tile, most=min(unroll, _FEWEST_REGISTERS // (rows * vectors)))
+    summing = sum_in(k, copies, terms)
     ahead, every = panel.at(0, fetch.start), min(max(LINE // fetch.pace, 1), unroll)
-    for trip, step in enumerate(k.range(depth, unroll=unroll, name="step")):
+    for trip, step in enumerate(summing.range(depth, unroll=unroll, name="step")):
         for offset in range(0, fetch.width, LINE) if trip % every == 0 else ():
             ahead.prefetch(0, step * fetch.pace + offset)
         inputs = [broadcast(x[i, step], lanes) for i in range(rows)]
         weights = [panel.load(step, v * lanes, lanes=lanes) for v in range(vectors)]
         sums = copies[trip % len(copies)]
         multiply_add(k, [Product(sums[i, v], inputs[i], weights[v]) for i, v in tile])
+    summing.finish()
     add_copies(copies)
+
+
+def sum_in(k: Builder, copies: Sequence[Tile], terms: int) -> Sum:
+    """A sum of products that is spread over the copies of a tile."""
+    return Sum(k, [total for copy in copies for total in copy.variables], terms, PRODUCTS)
 
 
 def copies_of(k: Builder, tile: Tile, most: int) -> list[Tile]:

@@ -27,6 +27,7 @@ from tuner.templates.cpu.blocking import (
 from tuner.templates.pooling import PoolTemplate
 from tuner.templates.registry import register_template
 from tuner.templates.sizes import count, even_sizes, filled, nearest, planned, round_up
+from tuner.templates.summation import ADDENDS
 from tuner.templates.template import Knob
 
 _STREAMS = 16  # runs of memory that a hardware prefetcher follows at once
@@ -98,6 +99,10 @@ class CpuPoolChannels(PoolTemplate):
             Blocks(width.windows, config.window_block),
             Blocks.of_tiles(channels, config.channel_block, tile),
         ]
+        if not self.is_max and ADDENDS.is_long(self.op.terms()):
+            # The bands' totals are added one by one, so there must not be too many.
+            least = count(height.lengths[-1], ADDENDS.run)
+            config = Config(config, band_rows=max(config.band_rows, least))
         outermost = 4 if config.split == "channels" else 0
         for (image, _), (d, _), (h, _), windows, block in parallel_blocks(k, axes, outermost):
             (front, layers), (top, rows) = depth.window(k, d), height.window(k, h)
@@ -128,13 +133,21 @@ class CpuPoolChannels(PoolTemplate):
         with k.when(band[0] > 0):
             for v, start in enumerate(starts):
                 tile[v] = y.load(start, lanes=lanes, active=channels - start)
-        for layer in k.range(layers, name="layer"):
-            for row in k.range(*band, name="row"):
-                for column in k.range(columns, unroll=config.unroll, name="column"):
+        deepest, tallest, widest = (axis.lengths[-1] for axis in self.axes())
+        tallest = min(tallest, config.band_rows)
+        summing = self.summing(k, tile.variables, share=self.op.terms())
+        for layer in summing.range(
+            layers, name="layer", terms_a_trip=tallest * widest, most_trips=deepest
+        ):
+            for row in summing.range(*band, name="row", terms_a_trip=widest, most_trips=tallest):
+                for column in summing.range(
+                    columns, unroll=config.unroll, name="column", most_trips=widest
+                ):
                     pixel = x.part(layer, row, column)
                     for v, start in enumerate(starts):
                         value = pixel.load(start, lanes=lanes, active=channels - start)
                         tile[v] = self.combine(tile[v], value)
+        summing.finish()
         with k.when(band[1] is rows or equal(band[1], rows)):
             for v in range(len(starts)):
                 tile[v] = self.finish(k, tile[v], layers * rows * columns)

@@ -94,15 +94,20 @@ class CpuPoolRows(PoolTemplate):
         width: int,
     ) -> None:
         lanes = self.device.lanes
+        deepest, tallest, _ = (axis.lengths[-1] for axis in self.axes(merge=True))
         for column, columns in k.tiles(width, config.vectors * lanes, name="column"):
             starts = range(0, columns, lanes)
             tile = k.tile(len(starts), fill=self.neutral(lanes))
-            for layer in k.range(layers, name="layer"):
-                for row in k.range(rows, name="row"):
+            summing = self.summing(k, tile.variables, share=deepest * tallest)
+            for layer in summing.range(
+                layers, name="layer", terms_a_trip=tallest, most_trips=deepest
+            ):
+                for row in summing.range(rows, name="row", most_trips=tallest):
                     source = x.part(layer, row).at(column)
                     for v, start in enumerate(starts):
                         value = source.load(start, lanes=lanes, active=columns - start)
                         tile[v] = self.combine(tile[v], value)
+            summing.finish()
             for v, start in enumerate(starts):
                 line.store(column + start, value=tile[v])
 
@@ -126,7 +131,8 @@ class CpuPoolRows(PoolTemplate):
         for chain in range(chains):
             totals[chain] = run.load(chain * lanes, lanes=lanes)
         rest = run.at(chains * lanes)
-        for i, values in k.tiles(length - chains * lanes, chains * lanes):
+        summing = self.summing(k, totals.variables, share=count(length, chains * lanes))
+        for i, values in summing.tiles(length - chains * lanes, chains * lanes):
             for chain, start in enumerate(range(0, values, lanes)):
                 active = values - start
                 value = rest.load(i + start, lanes=lanes, active=active)
@@ -134,5 +140,6 @@ class CpuPoolRows(PoolTemplate):
                 totals[chain] = self.combine(
                     totals[chain], shuffle(pattern, value, self.neutral(lanes))
                 )
+        summing.finish()
         total = reduce_tree([totals[chain] for chain in range(chains)], self.combine)
         return reduce_lanes(k, total, lanes, self.combine)

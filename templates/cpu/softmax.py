@@ -18,6 +18,7 @@ from tuner.ops.normalisation import Softmax
 from tuner.templates.cpu.microkernel import reduce_lanes
 from tuner.templates.cpu.streaming import product, row_vectors, tasks
 from tuner.templates.registry import register_template
+from tuner.templates.summation import ADDENDS, Sum
 from tuner.templates.template import Template
 
 Combine = Callable[[Expr, Expr], Expr]
@@ -47,9 +48,11 @@ class CpuSoftmax(Template[Softmax]):
 
         def fold(combine: Combine, neutral: float, term: Callable[[Index, int], Expr]) -> Expr:
             total = k.variable(constant(neutral, lanes), "total")
-            for start, active in k.tiles(length, lanes):
+            summing = Sum(k, [total] if combine is operator.add else [], length, ADDENDS)
+            for start, active in summing.tiles(length, lanes):
                 kept = [lane if lane < active else lanes + lane for lane in range(lanes)]
                 k.assign(total, shuffle(kept, combine(total, term(start, active)), total))
+            summing.finish()
             return k.let(reduce_lanes(k, total, lanes, combine), "total")
 
         def power(start: Index, active: int) -> Expr:
@@ -67,10 +70,12 @@ class CpuSoftmax(Template[Softmax]):
         most, total = (k.variable(constant(start, lanes)) for start in (-math.inf, 0))
         for i in k.range(length):
             k.assign(most, maximum(most, x.load(i, 0, lanes=lanes, active=active)))
-        for i in k.range(length):
+        summing = Sum(k, [total], length, ADDENDS)
+        for i in summing.range(length):
             power = k.let(exp(x.load(i, 0, lanes=lanes, active=active) - most), "power")
             y.store(i, 0, value=power, active=active)
             k.assign(total, total + power)
+        summing.finish()
         scale = k.let(1.0 / total, "scale")
         for i in k.range(length):
             y.store(i, 0, value=y.load(i, 0, lanes=lanes, active=active) * scale, active=active)

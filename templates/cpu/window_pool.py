@@ -16,6 +16,7 @@ from tuner.ops.window_pool import AvgPool, Sliding, WindowPool
 from tuner.templates.cpu.streaming import product, tasks
 from tuner.templates.registry import register_template
 from tuner.templates.sizes import count
+from tuner.templates.summation import ADDENDS, Sum
 from tuner.templates.template import Template
 
 _VECTORS = 4
@@ -52,13 +53,15 @@ class CpuWindowPool(Template[WindowPool]):
                         k.tile(count(width, lanes), fill=fill),
                         x.at(image, *firsts, start),
                     )
-                    for place in _nested(k, taps):
+                    summing = Sum(k, tile.variables if is_mean else [], op.terms(), ADDENDS)
+                    for place in _each_tap(summing, axes, taps):
                         steps = [tap * axis.dilation for tap, axis in zip(place, axes, strict=True)]
                         for (v,) in tile:
                             seen = source.load(
                                 0, *steps, v * lanes, lanes=lanes, active=width - v * lanes
                             )
                             tile[v] = tile[v] + seen if is_mean else maximum(tile[v], seen)
+                    summing.finish()
                     for (v,) in tile:
                         value = tile[v] * scale if is_mean else tile[v]
                         y.store(
@@ -93,3 +96,14 @@ def _nested(k: Builder, ranges: Sequence[tuple[Index, Index]]) -> Iterator[tuple
         return
     for index in k.range(*ranges[0]):
         yield from ((index, *rest) for rest in _nested(k, ranges[1:]))
+
+
+def _each_tap(
+    summing: Sum, axes: Sequence[Sliding], taps: Sequence[tuple[Index, Index]]
+) -> Iterator[tuple[Index, ...]]:
+    if not axes:
+        yield ()
+        return
+    inner = math.prod(axis.kernel for axis in axes[1:])
+    for tap in summing.range(*taps[0], terms_a_trip=inner, most_trips=axes[0].kernel):
+        yield from ((tap, *rest) for rest in _each_tap(summing, axes[1:], taps[1:]))

@@ -25,6 +25,7 @@ from tuner.templates.cuda.parts import below, each_element, finish, in_order, lo
 from tuner.templates.cuda.resources import Resources
 from tuner.templates.registry import register_template
 from tuner.templates.sizes import count, even_sizes
+from tuner.templates.summation import PRODUCTS, Sum
 from tuner.templates.template import Knob, Template
 
 _MOST_UNROLLED_TAPS = 31
@@ -83,13 +84,19 @@ class CudaConvDepthwise(Template[GroupConv2d]):
             plane, factors = x.part(image, channel // op.group_outputs), weight.at(0, 0, channel)
 
             row_run = op.kernel[0] if config.unroll else 1
-            for tap_row in k.range(op.kernel[0], step=row_run, name="tap_row"):
-                for tap in k.range(op.kernel[1], step=self._tap_run(), name="tap"):
+            summing, tap_run = Sum(k, tile.variables, op.terms(), PRODUCTS), self._tap_run()
+            for tap_row in summing.range(
+                op.kernel[0], step=row_run, name="tap_row", terms_a_trip=row_run * op.kernel[1]
+            ):
+                for tap in summing.range(
+                    op.kernel[1], step=tap_run, name="tap", terms_a_trip=row_run * tap_run
+                ):
                     corner = (
                         top * op.stride[0] + tap_row * op.dilation[0] - op.padding[0],
                         left * op.stride[1] + tap * op.dilation[1] - op.padding[1],
                     )
                     self._add_taps(k, tile, plane, corner, factors.at(tap_row, tap, 0), row_run)
+            summing.finish()
 
             for i, j in tile:
                 with k.when(

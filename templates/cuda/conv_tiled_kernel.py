@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tuner.codegen.builder import Builder, Tile
@@ -10,6 +11,7 @@ from tuner.codegen.tensor import Tensor
 from tuner.core.space import Config
 from tuner.ops.group_conv2d import GroupConv2d
 from tuner.templates.cuda.parts import below, each_element, finish, in_order, load_if, together
+from tuner.templates.summation import PRODUCTS, Sum
 
 AXES = ("batch", "group", "output", "y", "x")
 
@@ -77,17 +79,29 @@ class TiledKernel:
             weights = k.shared("weights", *tiling.shared_weight)
             tile = k.tile(*(split.tile for split in splits), fill=0.0)
 
-            for channel in k.range(op.group_inputs, step=tiling.steps[0], name="input"):
-                for tap_row in k.range(op.kernel[0], step=tiling.steps[1], name="tap_row"):
-                    for tap in k.range(op.kernel[1], step=tiling.steps[2], name="tap"):
-                        self._stage_input(patch, corner, channel, tap_row, tap)
-                        self._stage_weight(
-                            weights, weight.at(0, tap_row, tap, 0, 0), corner, channel
-                        )
-                        k.barrier()
-                        self._multiply(tile, positions, patch, weights)
-                        k.barrier()
+            summing = Sum(k, tile.variables, op.terms(), PRODUCTS)
+            for channel, tap_row, tap in self._stages(summing):
+                self._stage_input(patch, corner, channel, tap_row, tap)
+                self._stage_weight(weights, weight.at(0, tap_row, tap, 0, 0), corner, channel)
+                k.barrier()
+                self._multiply(tile, positions, patch, weights)
+                k.barrier()
+            summing.finish()
             self._store(tile, corner, positions)
+
+    def _stages(self, summing: Sum) -> Iterator[tuple[Index, Index, Index]]:
+        """The first input channel, kernel row and tap of each part of the sum that is staged."""
+        (inputs, rows, taps), (height, width) = self.tiling.steps, self.op.kernel
+        for channel in summing.range(
+            self.op.group_inputs, step=inputs, name="input", terms_a_trip=inputs * height * width
+        ):
+            for tap_row in summing.range(
+                height, step=rows, name="tap_row", terms_a_trip=inputs * rows * width
+            ):
+                for tap in summing.range(
+                    width, step=taps, name="tap", terms_a_trip=inputs * rows * taps
+                ):
+                    yield channel, tap_row, tap
 
     def _pack_weight(self) -> Tensor:
         """packed[input, tap_row, tap, group, output]: the order in which a block stages it."""

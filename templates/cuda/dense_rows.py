@@ -20,6 +20,7 @@ from tuner.templates.cuda.parts import below, finish, lanes_of, reduce_in_warp, 
 from tuner.templates.cuda.resources import Resources
 from tuner.templates.registry import register_template
 from tuner.templates.sizes import count, even_sizes, nearest, planned, powers_of_two
+from tuner.templates.summation import PRODUCTS, Sum
 from tuner.templates.template import Knob, Template
 
 _FEW_ROWS = 32
@@ -84,8 +85,13 @@ class CudaDenseRows(Template[Dense]):
             weights = [k["weight"].part(minimum(left + j, op.n - 1)) for j in range(config.columns)]
 
             tile = k.tile(config.rows, config.columns, fill=0.0)
-            for step in k.range(
-                member * lanes, op.k, step=team_threads * lanes, unroll=config.unroll
+            summing = Sum(k, tile.variables, op.k, PRODUCTS, share=count(op.k, team_threads))
+            for step in summing.range(
+                member * lanes,
+                op.k,
+                step=team_threads * lanes,
+                unroll=config.unroll,
+                terms_a_trip=lanes,
             ):
                 a, b = (
                     [lanes_of(k.let(line.load(step, lanes=lanes), "operand")) for line in side]
@@ -94,6 +100,7 @@ class CudaDenseRows(Template[Dense]):
                 for lane in range(lanes):
                     for i, j in tile:
                         tile[i, j] = fma(a[i][lane], b[j][lane], tile[i, j])
+            summing.finish()
 
             sums = k.shared("sums", config.teams, config.rows, config.columns, config.warps).part(
                 team

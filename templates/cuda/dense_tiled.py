@@ -33,6 +33,7 @@ from tuner.templates.cuda.parts import below, each_element, finish, lanes_of, lo
 from tuner.templates.cuda.resources import Resources
 from tuner.templates.registry import register_template
 from tuner.templates.sizes import count, filled, planned, powers_of_two, round_up
+from tuner.templates.summation import PRODUCTS, Sum
 from tuner.templates.template import Knob, Template
 
 _PAD = 4  # after each shared row of x, to spread its transposing stores over the banks
@@ -170,7 +171,8 @@ class CudaDenseTiled(Template[Dense]):
         first, last = (k.let((part + end) * slabs // config.split, "slab") for end in (0, 1))
         if config.double_buffer:
             fetch(first)
-        for slab in k.range(first, last, name="slab"):
+        summing = Sum(k, tile.variables, self.op.k, PRODUCTS)
+        for slab in summing.range(first, last, name="slab", terms_a_trip=depth):
             # With two buffers, one barrier also keeps a fast thread off the buffer in use.
             buffer = k.let(slab % buffers, "buffer")
             if not config.double_buffer:
@@ -182,6 +184,7 @@ class CudaDenseTiled(Template[Dense]):
             multiply(buffer)
             if not config.double_buffer:
                 k.barrier()
+        summing.finish()
 
     def _store(
         self,

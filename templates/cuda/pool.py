@@ -108,7 +108,10 @@ class CudaPool(PoolTemplate):
     ) -> Expr:
         """Members walk the largest window that there is, so that they divide only by constants."""
         total, box = k.variable(self.neutral(config.lanes), "total"), [a.lengths[-1] for a in axes]
-        for element in k.range(member, math.prod(box), step=config.team, unroll=config.unroll):
+        summing = self.summing(k, [total], share=count(math.prod(box), config.team))
+        for element in summing.range(
+            member, math.prod(box), step=config.team, unroll=config.unroll
+        ):
             position = k.unravel(element, *box)
             is_inside: Condition = True
             for index, length in zip(position, lengths, strict=True):
@@ -116,6 +119,7 @@ class CudaPool(PoolTemplate):
             with k.when(is_inside):
                 value = k.let(x.load(*position, 0, lanes=config.lanes), "value")
                 k.assign(total, self.combine(total, value))
+        summing.finish()
         return total
 
     def _team_total(

@@ -5,10 +5,10 @@ release may offer more, and may require less.
 """
 
 import dataclasses
-import dis
 import enum
 import inspect
 import json
+import re
 from importlib import import_module
 from importlib.metadata import distribution
 
@@ -184,9 +184,9 @@ def _describe(name, thing):
     if any("__init__" in vars(base) for base in own):
         if thing.__name__ not in _MADE_BY_TUNER:
             surface = _signature(name, thing.__init__)
-        steps = dis.get_instructions(thing.__init__)
-        attributes = (step.argval for step in steps if step.opname == "STORE_ATTR")
-        surface |= {f"{name}.{member}": [] for member in attributes if member[0] != "_"}
+        if not dataclasses.is_dataclass(thing):
+            attributes = re.findall(r"self\.([a-z]\w*)", inspect.getsource(thing.__init__))
+            surface |= {f"{name}.{attribute}": [] for attribute in attributes}
     surface[f"a subclass of {name}"] = sorted(getattr(thing, "__abstractmethods__", ()))
     if issubclass(thing, BaseException):
         surface |= {f"{name} is a {base.__name__}": [] for base in thing.__mro__[1:]}

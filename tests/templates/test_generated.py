@@ -91,7 +91,6 @@ def test_function_is_accurate_over_its_whole_range(op):
         [np.geomspace(1e-44, 3e38, 2000), np.linspace(0, 12, 1000), 2.0 ** np.arange(-9, 9)]
     )
     x = np.concatenate([sizes, -sizes, [np.nan, np.inf, -np.inf]]).astype(np.float32)
-    x = x[~((x > 88) & (x < 89))] if op == "exp" else x  # it overflows a little early
     workload = tuner.Workload(op, input=x.shape, **({"min": -1, "max": 2} if op == "clip" else {}))
     with np.errstate(over="ignore"):
         expected = workload.fields.expected(x)[0].astype(np.float32)
@@ -111,3 +110,18 @@ def test_log2_of_a_power_of_two_is_exact():
     assert (
         tuner.build(tuner.Workload("log2", input=len(powers)))(np.float32(2.0**powers)) == powers
     ).all()
+
+
+@pytest.mark.parametrize("op", ["exp", "sigmoid", "silu"])
+def test_exponential_is_right_up_to_overflow_and_down_through_the_subnormals(op):
+    edges = [88.5, 88.72283, 88.72284, -88.72, -103.9, -104, -174.5, -1e30, np.inf, np.nan]
+    x = np.concatenate([np.linspace(-180, 90, 27001), edges]).astype(np.float32)
+    if op != "exp":  # their denominator overflows, as PyTorch's does
+        x = x[~(x < -88.72)]
+    with np.errstate(all="ignore"):
+        wide = x.astype(np.float64)
+        sigmoid = 1 / (1 + np.exp(-wide))
+        expected = {"exp": np.exp(wide), "sigmoid": sigmoid, "silu": wide * sigmoid}[op]
+        expected = expected.astype(np.float32)
+    actual = tuner.build(tuner.Workload(op, input=x.shape))(x)
+    np.testing.assert_allclose(actual, expected, rtol=3e-7, atol=1.5e-45)

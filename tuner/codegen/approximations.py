@@ -15,12 +15,28 @@ _ERFC_SERIES = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061
 
 
 def _exp(let: Let, x: Expr) -> Expr:
-    """e^x = 2^n * e^r, with |r| <= ln(2) / 2. Zero below -87.7, and infinite above 88.4."""
-    x = let(select(x < -88.0, -88.0, select(x > 89.0, 89.0, x)))
+    """e^x = 2^n * e^r, with |r| <= ln(2) / 2.
+
+    Near overflow, and for subnormal results, 2^n is no normal float32, so it comes in two factors.
+    At the lower clamp the second is zero, and no slow subnormal arithmetic is done.
+    """
+    x = let(_clamp(let, x, -174.5, 89.0))
     n = let(fma(x, 1 / math.log(2), _ROUNDER) - _ROUNDER)
     r = let(fma(n, _LN2_HIGH - math.log(2), fma(n, -_LN2_HIGH, x)))
     series = polynomial(r, [1 / math.factorial(power) for power in range(8)])
-    return series * Call(x.type, "power_of_two", (n,))
+    most = let(_clamp(let, n, -125.0, 127.0))
+    return series * _power_of_two(most) * _power_of_two(n - most)
+
+
+def _clamp(let: Let, x: Expr, low: float, high: float) -> Expr:
+    """A NaN passes through."""
+    above = let(select(x < low, low, x))
+    return select(above > high, high, above)
+
+
+def _power_of_two(exponent: Expr) -> Expr:
+    """For a whole exponent from -126 to 127; -127 gives zero."""
+    return Call(exponent.type, "power_of_two", (exponent,))
 
 
 def _erfc(let: Let, x: Expr) -> Expr:

@@ -60,6 +60,10 @@ class Tile:
             for position in itertools.product(*map(range, shape))
         }
 
+    @property
+    def variables(self) -> list[Var]:
+        return list(self._cells.values())
+
     def __iter__(self) -> Iterator[tuple[int, ...]]:
         return iter(self._cells)
 

@@ -16,6 +16,11 @@ Array = NDArray[Any]
 _EPSILON = float(np.finfo(np.float32).eps)
 # Past this many terms rounding could hide a dropped one, so test data is made to sum exactly.
 _LONGEST_INEXACT_SUM = 2**16
+DRIFT = 2.5e-4
+"""The relative error that a sum of terms of one sign may have."""
+# Each addition may be off by half of _EPSILON, so no shorter sum can drift that far.
+_LONGEST_STEADY_SUM = 2**13
+_LEVEL = 0.7  # no power of two, so that every addition rounds
 
 
 class Op(BaseModel):
@@ -69,6 +74,10 @@ class Op(BaseModel):
         """Floating-point operations in one call; a multiply-add is two."""
         return 0
 
+    def least_flops(self) -> float:
+        """Fewer operations than any kernel can do with, however clever. It bounds a call's time."""
+        return sum(math.prod(known(shape)) for shape in self.outputs().values())
+
     def terms(self) -> int:
         """How many terms are summed into one output element."""
         return 1
@@ -86,6 +95,20 @@ class Op(BaseModel):
             values += np.copysign(np.float32(0.5), values)
             arrays[name] = np.sign(values) if self.terms() > _LONGEST_INEXACT_SUM else values
         return arrays
+
+    def level_inputs(self) -> dict[str, Array] | None:
+        """For a long sum, data whose terms are all alike. None if there is no need for them.
+
+        The errors of signed terms cancel. Those of equal terms add up, and show a kernel that does
+        not sum in blocks. An op with `random_inputs` of its own must give these itself, if at all.
+        """
+        has_plain_data = type(self).random_inputs is Op.random_inputs
+        return self._level_inputs() if has_plain_data else None
+
+    def _level_inputs(self) -> dict[str, Array] | None:
+        if self.terms() <= _LONGEST_STEADY_SUM:
+            return None
+        return {name: np.full(known(s), _LEVEL, np.float32) for name, s in self.inputs().items()}
 
     def tolerance(self, expected: Array) -> Array:
         """How far each element of a float32 result may lie from `expected`, on `random_inputs`.

@@ -96,6 +96,9 @@ class AdaptivePool(Op):
         visits = math.prod(size + windows - math.gcd(size, windows) for size, windows in axes)
         return known(self.input)[0] * self.channels * visits
 
+    def least_flops(self) -> float:
+        return max(math.prod(known(self.input)), super().least_flops())
+
     @classmethod
     def channel_axis(cls, **attributes: Any) -> int:
         return -1 if str(attributes.get("layout")).upper() in CHANNELS_LAST.values() else 1

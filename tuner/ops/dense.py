@@ -30,6 +30,9 @@ class Dense(WeightedOp):
     def outputs(self) -> dict[str, Shape]:
         return {"y": (self.m, self.n)}
 
+    def least_flops(self) -> float:
+        return self.flops()
+
     def reference(self, x: Array, weight: Array, *addends: Array) -> Array:
         return self._finish(x @ weight.T, addends)
 

@@ -112,6 +112,19 @@ class GroupConv2d(WeightedOp):
             return {"y": (self.input[0], *self.out_size, self.out_channels)}
         return {"y": (self.input[0], self.out_channels, *self.out_size)}
 
+    def least_flops(self) -> float:
+        # No algorithm needs less than one product for each pair of channels, in each window that
+        # misses the padding.
+        axes = zip(
+            self.in_size, self.out_size, self.padding[:2], self.stride, self.span, strict=True
+        )
+        inside = math.prod(
+            max(min((size + before - span) // stride + 1, outputs) - -(-before // stride), 0)
+            for size, outputs, before, stride, span in axes
+        )
+        channel_pairs = known(self.input)[0] * self.out_channels * self.group_inputs
+        return max(2 * inside * channel_pairs, super().least_flops())
+
     def traits(self) -> dict[str, float]:
         # A group's width decides how vectors are filled, until it is several vectors wide.
         widths = {"inputs": self.group_inputs, "outputs": self.group_outputs}

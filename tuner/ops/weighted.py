@@ -57,6 +57,12 @@ class WeightedOp(Op):
             arrays[name] *= np.float32(self.term_scale())
         return arrays
 
+    def level_inputs(self) -> dict[str, Array] | None:
+        arrays = self._level_inputs()
+        if arrays:
+            arrays["weight"] *= np.float32(8 / self.terms())  # sums near 4, which relu6 lets pass
+        return arrays
+
     def identity(self) -> dict[str, object]:
         # Shapes read better ahead of these inherited fields.
         fields = super().identity()

@@ -1,8 +1,6 @@
 """ONNX's own cases, for every operator that the importer takes."""
 
 import re
-import warnings
-from collections import defaultdict
 
 import numpy as np
 import onnx
@@ -20,18 +18,6 @@ REFUSED = re.compile(
 )
 # This case counts a window's overhang as padding. PyTorch and ONNX Runtime do not, nor do we.
 AS_ONNX_RUNTIME = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-
-
-@pytest.fixture(scope="module")
-def cases():
-    from onnx.backend.test.case.node import collect_testcases
-
-    found = defaultdict(list)
-    with warnings.catch_warnings(action="ignore"):
-        for case in collect_testcases(None):
-            if len(case.model.graph.node) == 1 and "_expanded" not in case.name:
-                found[case.model.graph.node[0].op_type].append(case)
-    return found
 
 
 def is_float(item):

@@ -80,17 +80,28 @@ class Pad(OneInputOp):
 
 @register_op
 class Slice(OneInputOp):
-    """`slices` has Python's (start, stop, step) for each of the first axes."""
+    """`slices` has Python's (start, stop, step) for each of the first axes.
+
+    Going backwards from before the first element, Python takes nothing. With `clamp_start` such a
+    slice starts at the first element, as in ONNX.
+    """
 
     name: ClassVar[str] = "slice"
 
     slices: tuple[tuple[int | None, int | None, int | None], ...]
+    clamp_start: bool = False
 
     def shape(self) -> Sequence[int]:
         if len(self.slices) > len(self.input):
             raise ValueError("there are more slices than axes")
-        cut = (len(range(n)[slice(*s)]) for n, s in zip(self.input, self.slices, strict=False))
+        cut = (len(range(n)[each]) for n, each in zip(self.input, self._slices(), strict=False))
         return *cut, *self.input[len(self.slices) :]
 
     def reference(self, x: Array) -> Array:
-        return x[tuple(slice(*bounds) for bounds in self.slices)]
+        return x[self._slices()]
+
+    def _slices(self) -> tuple[slice, ...]:
+        return tuple(
+            slice(max(start, -extent) if start and self.clamp_start else start, stop, step)
+            for extent, (start, stop, step) in zip(self.input, self.slices, strict=False)
+        )

@@ -1,11 +1,10 @@
-"""Computes, while importing, the nodes that depend only on constants and on shapes.
+"""Says which nodes can be computed while importing: those that depend on constants and shapes.
 
 Exporters work a reshape's target out of other tensors' shapes. An unknown size goes through such
 nodes as a token: an integer that no real shape holds.
 """
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from tuner.compiler.nodes import Value
 from tuner.core.op import Array
 
 _FIRST_TOKEN, _MOST_TOKENS = -(2**61), 2**20
-_MOST_ELEMENTS = 2**31
 # These only move integers about: those of their first input, or of all.
 _MOVE_FIRST = ("Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze", "Shape", "Size")
 _MOVE_ALL = ("Concat", "Where")
@@ -27,8 +25,7 @@ class UnsupportedError(Exception):
 
 
 class Constants:
-    def __init__(self, opsets: Mapping[str, int]) -> None:
-        self._opsets = dict(opsets)
+    def __init__(self) -> None:
         self._tokens: list[tuple[Value, int]] = []
 
     def shape_of(self, value: Value) -> Array:
@@ -50,26 +47,11 @@ class Constants:
             has_body or node.domain not in ("", "ai.onnx") or node.op_type.startswith(_RANDOM)
         )
 
-    def fold(self, node: Any, inputs: Sequence[Any]) -> list[Array]:
+    def check_tokens(self, node: Any, inputs: Sequence[Any]) -> None:
+        """Refuse a node that would compute with a token, and not merely move it."""
         tokens = [array is not None and has_tokens(array) for array in inputs]
         if any(tokens) and not self._keeps_tokens(node, inputs, tokens):
             raise UnsupportedError("arithmetic on an unknown size")
-        if (
-            node.op_type == "ConstantOfShape"
-            and math.prod(np.ravel(inputs[0]).tolist()) > _MOST_ELEMENTS
-        ):
-            raise UnsupportedError(f"more than {_MOST_ELEMENTS} elements")
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            return [onnx.numpy_helper.to_array(node.attribute[0].t)]
-        if node.op_type == "Identity" and inputs[0] is not None:
-            return [inputs[0]]
-        from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
-
-        feeds = {name: array for name, array in zip(node.input, inputs, strict=True) if name}
-        sides = (map(onnx.helper.make_empty_tensor_value_info, n) for n in (feeds, node.output))
-        graph = onnx.helper.make_graph([node], "constant", *map(list, sides))  # a node has no opset
-        results = ReferenceEvaluator(graph, opsets=self._opsets).run(None, feeds)
-        return [np.asarray(result) for result in results]
 
     def _keeps_tokens(self, node: Any, inputs: Sequence[Any], tokens: Sequence[bool]) -> bool:
         match node.op_type:

@@ -8,6 +8,7 @@ import onnx
 
 from tuner.compiler.from_onnx.constants import Constants, UnsupportedError
 from tuner.compiler.from_onnx.files import one_line, read_model
+from tuner.compiler.from_onnx.folding import ConstantSite, fold
 from tuner.compiler.from_onnx.operators import OPERATORS
 from tuner.compiler.from_onnx.site import Site, Tensor
 from tuner.compiler.graph import Graph
@@ -35,7 +36,7 @@ class _Importer:
         opsets = {
             opset.domain.replace("ai.onnx", ""): opset.version for opset in model.opset_import
         }
-        self._graph, self._opset, self._constants = graph, opsets.get("", 0), Constants(opsets)
+        self._graph, self._opset, self._constants = graph, opsets.get("", 0), Constants()
         self._tensors: dict[str, Tensor] = {t.name: _weights(t) for t in model.graph.initializer}
         self._unsupported: dict[str, list[str]] = defaultdict(list)
         # What comes of an unsupported node, and whether it might have been a constant.
@@ -101,11 +102,13 @@ class _Importer:
 
     def _convert(self, node: Any, is_constant: bool) -> list[Tensor]:
         inputs: list[Any] = [self._tensors[name] if name else None for name in node.input]
-        site = Site(node, inputs, self._opset, self._graph, self._constants)
+        kind = ConstantSite if is_constant else Site
+        site = kind(node, inputs, self._opset, self._graph, self._constants)
         if node.op_type == "Shape" and isinstance(inputs[0], Value):
             return [self._constants.shape_of(inputs[0])[site.get("start", 0) : site.get("end")]]
-        if is_constant:
-            return list(self._constants.fold(node, inputs))
+        if isinstance(site, ConstantSite):
+            self._constants.check_tokens(node, inputs)
+            return list(fold(site))
         results = OPERATORS[node.op_type](site)
         return list(results) if isinstance(results, tuple) else [results]
 

@@ -56,14 +56,18 @@ def _gelu(s: Site) -> Any:
 
 
 def _dropout(s: Site) -> Any:
-    if s.get("training_mode", False, 2):
+    if s.get("training_mode", False, 2) or not s.get("is_test", s.opset >= 7):
         raise UnsupportedError("training")
     return s[0]
 
 
 def _batch_norm(s: Site) -> Any:
-    if s.get("training_mode"):
+    # Until opset 14, further outputs are what says that it trains; until opset 7, `is_test` too.
+    is_test = s.get("is_test", s.opset >= 7)
+    if s.get("training_mode") or any(s.node.output[1:]) or not is_test:
         raise UnsupportedError("training")
+    if not s.get("spatial", 1) and len(s[1].shape) > 1:
+        raise UnsupportedError("statistics for each pixel")
     return s.apply("batch_norm", *s.values(), epsilon=s.get("epsilon"))
 
 
@@ -209,7 +213,7 @@ def _unsqueeze(s: Site) -> Any:
 
 
 def _pad(s: Site) -> Any:
-    shape, pads = s[0].shape, s.get("pads", None, 1)
+    shape, pads = s[0].shape, s.get("pads", s.get("paddings"), 1)
     axes = [axis_of(shape, axis) for axis in s.get("axes", range(len(shape)), 3)]
     before, after = (
         [side[axes.index(axis)] if axis in axes else 0 for axis in range(len(shape))]
@@ -219,16 +223,24 @@ def _pad(s: Site) -> Any:
     cuts = [
         (max(-first, 0), min(last, 0) or None, 1) for first, last in zip(before, after, strict=True)
     ]
-    x = s.apply("slice", s[0], slices=cuts) if min(pads, default=0) < 0 else s[0]
+    # Cutting first lets the padding fuse into a convolution, unless a cut reaches into the padding.
+    cuts_padding = s.get("mode", "constant") == "constant" and any(
+        first * last < 0 and (extent == "?" or extent + min(first, last) < 0)
+        for extent, first, last in zip(shape, before, after, strict=True)
+    )
     before, after = ([max(size, 0) for size in side] for side in (before, after))
-    return s.apply("pad", x, before=before, after=after, mode=s.get("mode"), value=value)
+    pad = partial(s.apply, "pad", before=before, after=after, mode=s.get("mode"), value=value)
+    if cuts_padding:
+        return s.apply("slice", pad(s[0]), slices=cuts)
+    return pad(s.apply("slice", s[0], slices=cuts) if min(pads, default=0) < 0 else s[0])
 
 
 def _slice(s: Site) -> Any:
     shape, starts, stops = s[0].shape, s.get("starts", None, 1), s.get("ends", None, 2)
     axes, steps = s.get("axes", range(len(starts)), 3), s.get("steps", [1] * len(starts), 4)
     cuts = {axis_of(shape, a): cut for a, *cut in zip(axes, starts, stops, steps, strict=True)}
-    return s.apply("slice", s[0], slices=[cuts.get(a, [None] * 3) for a in range(len(shape))])
+    slices = [cuts.get(axis, [None] * 3) for axis in range(len(shape))]
+    return s.apply("slice", s[0], slices=slices, clamp_start=True)
 
 
 def _roi_align(s: Site) -> Any:

@@ -23,6 +23,7 @@ class Site:
         graph: Graph,
         constants: Constants,
     ) -> None:
+        self.node = node
         self.name: str = node.name or node.output[0]
         self.opset, self.inputs, self.outputs = opset, inputs, len(node.output)
         self._graph, self._constants = graph, constants

@@ -1,0 +1,92 @@
+"""Computes a node whose inputs are all constants, as it would be computed on any others.
+
+An operator that tuner takes goes through its usual converter, and its ops' references. Only the
+rest go to onnx's evaluator, which knows little of what operators meant in earlier opsets.
+"""
+
+import math
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tuner.compiler.from_onnx.constants import UnsupportedError
+from tuner.compiler.from_onnx.operators import OPERATORS
+from tuner.compiler.from_onnx.site import Site
+from tuner.compiler.nodes import Node, Value
+from tuner.compiler.passes.infer_shapes import workload_of
+from tuner.core.fields import axis_of
+from tuner.core.op import Array
+
+_MOST_ELEMENTS = 2**31
+# These only move elements about, so their converters serve any dtype, and round nothing.
+_MOVERS = {"Concat", "Expand", "Flatten", "Identity", "Pad", "Reshape", "Slice", "Split"}
+_MOVERS |= {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
+# A form of these that tuner refuses is one that the evaluator gets wrong.
+_NEVER_EVALUATED = ("BatchNormalization", "MaxPool", "RoiAlign")
+# Before opset 13 these worked on rows of all the axes from `axis` on.
+_ON_ROWS = ("Hardmax", "LogSoftmax", "Softmax")
+
+
+class ConstantSite(Site):
+    """A node whose ops are computed as its converter applies them."""
+
+    def __getitem__(self, number: int) -> Value:
+        if not self.has(number):
+            raise UnsupportedError("a missing input")
+        return _constant(self.inputs[number])
+
+    def apply(self, op: str, /, *inputs: Any, **attributes: Any) -> Any:
+        values = tuple(map(_constant, inputs))
+        arrays: list[Any] = [value.data for value in values]
+        given = {name: value for name, value in attributes.items() if value is not None}
+        node = Node(op, values, (), given, self.name)
+        fields = workload_of(node, [array.shape for array in arrays]).fields
+        compute = fields.reference if self.node.op_type in _MOVERS else fields.expected
+        results = compute(*arrays)
+        outputs = tuple(map(_constant, results if isinstance(results, tuple) else [results]))
+        return outputs if len(outputs) > 1 else outputs[0]
+
+
+def fold(site: ConstantSite) -> list[Array]:
+    operator, inputs = site.node.op_type, list[Any](site.inputs)
+    if operator == "Constant" and site.node.attribute[0].name == "value":
+        return [onnx.numpy_helper.to_array(site.node.attribute[0].t)]
+    if operator == "ConstantOfShape" and math.prod(np.ravel(inputs[0]).tolist()) > _MOST_ELEMENTS:
+        raise UnsupportedError(f"more than {_MOST_ELEMENTS} elements")
+    if operator in _MOVERS or operator in _NEVER_EVALUATED:
+        return _convert(site)
+    if operator in OPERATORS and operator != "Cast" and inputs[0].dtype.kind == "f":
+        with suppress(UnsupportedError):
+            return _convert(site)
+    if operator in _ON_ROWS and site.opset < 13:
+        (x,) = inputs
+        axis = axis_of(x.shape, site.get("axis", 1))
+        rows = x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+        along_rows = onnx.helper.make_node(operator, ["x"], ["y"], axis=1)
+        return [_evaluate(along_rows, [rows], opset=13)[0].reshape(x.shape)]
+    return _evaluate(site.node, inputs, site.opset)
+
+
+def _convert(site: ConstantSite) -> list[Array]:
+    results, dtype = OPERATORS[site.node.op_type](site), np.asarray(site.inputs[0]).dtype
+    values = results if isinstance(results, tuple) else [results]
+    with np.errstate(over="ignore"):
+        return [np.asarray(value.data, dtype) for value in values]
+
+
+def _evaluate(node: Any, inputs: list[Any], opset: int) -> list[Array]:
+    from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
+
+    feeds = {name: array for name, array in zip(node.input, inputs, strict=True) if name}
+    sides = (map(onnx.helper.make_empty_tensor_value_info, n) for n in (feeds, node.output))
+    graph = onnx.helper.make_graph([node], "constant", *map(list, sides))  # a node has no opset
+    results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)
+    return [np.asarray(result) for result in results]
+
+
+def _constant(given: Any) -> Value:
+    if isinstance(given, Value):
+        return given
+    return Value("constant", np.shape(given), np.asarray(given))

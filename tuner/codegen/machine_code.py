@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 
 from tuner.core.device import InstructionSet
 from tuner.core.errors import CompileError
+from tuner.core.forks import delaying_forks
 
 COMPILER_VERSION = (
     f"llvmlite {llvmlite.__version__}, LLVM {'.'.join(map(str, llvm.llvm_version_info))}"
@@ -41,7 +42,7 @@ def _in_written_order() -> Iterator[None]:
 
     The switch is global to llvmlite, which Numba may share, so it is put back.
     """
-    with _lock:
+    with delaying_forks(), _lock:
         llvm.set_option("tuner", "--enable-misched=false")
         try:
             yield

@@ -6,6 +6,7 @@ from typing import Any
 
 from tuner.compiler.scheduler import Scheduler
 from tuner.core.errors import InputError
+from tuner.core.forks import delaying_forks
 from tuner.core.schedule import Schedule
 from tuner.core.space import config_key
 from tuner.core.target import TargetLike
@@ -17,6 +18,7 @@ from tuner.runtime.module import Module
 from tuner.templates.catalog import Catalog
 
 
+@delaying_forks()
 def build(
     workload: WorkloadLike,
     target: TargetLike = "cpu",

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from tuner.compiler.optimise import ModelLike, optimise
+from tuner.core.forks import delaying_forks
 from tuner.core.target import TargetLike
 from tuner.runtime.cpu.memory import return_free_memory
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from tuner.logs import LogLike
 
 
+@delaying_forks()
 def compile(
     model: ModelLike,
     target: TargetLike = "cpu",

@@ -52,11 +52,12 @@ def typical_workloads(
             inputs = dict(zip((item.value for item in graph.inputs), shapes, strict=True))
             for node, workload in workloads_at(graph.nodes, inputs).items():
                 if needs_kernel(workload):
-                    found[node].append(workload)
+                    found.setdefault(node, []).append(workload)
         except ModelError:
             if signature.is_static or any(signature.given.values()):
                 raise
-    return found
+    # A node that was unfused at every one of these shapes has given way to its parts.
+    return {n: w for n, w in found.items() if w or not (n.may_unfuse and n.unfused[0] in found)}
 
 
 def needs_kernel(workload: Workload) -> bool:

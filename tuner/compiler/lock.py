@@ -10,9 +10,10 @@ from pydantic import BaseModel, ValidationError
 
 from tuner.client.wire import DeviceModel, Knobs, Threads
 from tuner.core.device import Device
-from tuner.core.errors import ConfigError, InputError, NoScheduleError
+from tuner.core.errors import ConfigError, InputError, NoScheduleError, WorkloadError
 from tuner.core.schedule import Schedule, key_for, schedule_key
 from tuner.core.target import ResolvedTarget
+from tuner.core.workload import identity_of
 from tuner.templates.catalog import Catalog
 from tuner.text_files import writing
 
@@ -61,10 +62,15 @@ class Lock:
             raise InputError(f"{path} is not a lock file: {error}") from None
         self.device: Device = file.device.to_device()
         self.threads, self.sizes, self.shapes = file.threads, file.sizes, file.shapes
-        self._entries = {
-            schedule_key(entry.workload, self.device.name, file.threads): entry
-            for entry in file.schedules
-        }
+        self._entries: dict[str, _Entry] = {}
+        for number, entry in enumerate(file.schedules):
+            try:
+                key = schedule_key(identity_of(entry.workload), self.device.name, file.threads)
+            except WorkloadError as error:
+                raise InputError(f"{path}: schedules.{number}.workload: {error}") from None
+            if self._entries.setdefault(key, entry).config != entry.config:
+                problem = "pins another config for a workload that an earlier entry has"
+                raise InputError(f"{path}: schedules.{number}: {problem}")
 
     def schedule(self, catalog: Catalog) -> Schedule:
         """One that it lacks gets the default, which needs no log either."""

@@ -14,6 +14,7 @@ from tuner.compiler.report import Entry, entries
 from tuner.compiler.scheduler import Scheduler
 from tuner.compiler.signature import Shapes, Signature
 from tuner.core.errors import ArrayError, ModelError
+from tuner.core.forks import delaying_forks
 from tuner.core.op import Array
 from tuner.runtime.cpu.memory import aligned_empty
 
@@ -75,6 +76,7 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model({', '.join(self.inputs)}) for {self.target}>"
 
+    @delaying_forks()
     def _plan(self, shapes: Shapes) -> tuple[tuple[Shapes, ...], Plan]:
         """With the specialisation that it belongs to."""
         inputs = self._signature.bind(shapes)
@@ -92,11 +94,10 @@ class Model:
             chosen, lacking = {}, {}
             for node, workload in workloads.items():
                 if needs_kernel(workload):
-                    fits = [
-                        (d, n) for n, k in enumerate(built[node]) if (d := k.distance(workload))
-                    ]
+                    own = built.get(node, [])
+                    fits = [(d, n) for n, k in enumerate(own) if (d := k.distance(workload))]
                     if fits:
-                        chosen[node] = built[node][min(fits)[1]]
+                        chosen[node] = own[min(fits)[1]]
                     else:
                         lacking[node] = [workload]
             chosen |= {node: own[0] for node, own in self._kernels.build(lacking).items() if own}

@@ -121,6 +121,22 @@ def as_workload(workload: WorkloadLike) -> Workload:
     return workload if isinstance(workload, Workload) else Workload.from_dict(workload)
 
 
+def identity_of(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The identity of a workload from a file, however it is spelt there.
+
+    That of a plug-in's op, which is not loaded here, is taken as it is.
+    """
+    if not isinstance(op := stored.get("op"), str) or not op.isprintable() or len(op) > 200:
+        raise WorkloadError("op", "must name an op")
+    try:
+        find_op(op)
+    except WorkloadError:
+        return dict(stored)
+    if (workload := Workload.from_dict(stored)).is_dynamic:
+        raise WorkloadError("sizes", "must all be known in a trial or a schedule")
+    return workload.identity()
+
+
 def spell(identity: Mapping[str, Any]) -> str:
     """A workload as the command line writes it."""
     fields = (f"{field}={spell_value(value)}" for field, value in identity.items() if field != "op")

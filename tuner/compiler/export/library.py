@@ -26,6 +26,7 @@ from tuner.compiler.scheduler import Scheduler
 from tuner.compiler.signature import Signature
 from tuner.core.errors import CompileError, InputError
 from tuner.core.fields import Dims, dimensions
+from tuner.core.forks import delaying_forks
 from tuner.core.target import ResolvedTarget, TargetLike
 from tuner.core.workload import as_workload
 from tuner.logs import LogLike
@@ -42,6 +43,7 @@ class Library:
     report: list[Entry]
 
 
+@delaying_forks()
 def export(
     source: Any,
     folder: str | os.PathLike[str],

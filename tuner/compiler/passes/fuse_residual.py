@@ -17,5 +17,8 @@ def fuse_residual(first: Node, second: Node) -> Node | None:
         return None
     attributes = {"residual": True, "activation": attribute(second, "activation")}
     return replace(
-        first, inputs=(*first.inputs, residual), attributes=first.attributes | attributes
+        first,
+        inputs=(*first.inputs, residual),
+        attributes=first.attributes | attributes,
+        may_unfuse=UNKNOWN in shape,
     )

@@ -12,6 +12,7 @@ from numbers import Integral
 from typing import Any
 
 from tuner.compiler.nodes import Node, Value, new_unknown
+from tuner.core.blame import describe_error, users_line
 from tuner.core.errors import ModelError
 from tuner.core.fields import UNKNOWN, Dims, Shape, Size, is_list, known
 from tuner.core.registry import find_op
@@ -33,7 +34,7 @@ def workload_of(node: Node, shapes: Sequence[Dims]) -> Workload:
             if tuple(expected) != shape:
                 raise ValueError(f"its {name} must have shape {tuple(expected)}")
     except (ValueError, TypeError, IndexError) as error:  # `infer` may be anybody's code
-        problem = str(error).removeprefix("op: ")
+        problem = describe_error(error) if users_line(error) else str(error).removeprefix("op: ")
         raise ModelError(f"{node} cannot take {describe(node.inputs, shapes)}: {problem}") from None
     return workload
 
@@ -71,15 +72,15 @@ def output_shapes(node: Node) -> list[Shape]:
 
 
 def workloads_at(nodes: Sequence[Node], inputs: Mapping[Value, Dims]) -> dict[Node, Workload]:
-    """Each node's workload, given the real shapes of the graph's inputs."""
+    """The nodes that run at these shapes of the graph's inputs, each with its workload."""
     shapes: dict[Value, Any] = dict(inputs)
     workloads = {}
-    for node in nodes:
+    for whole, node in ((each, part) for each in nodes for part in _parts(each, shapes)):
         given = [shapes.get(value, value.shape) for value in node.inputs]
         try:
             workloads[node] = workload_of(node, given)
         except ModelError as error:
-            unknown = [value for value in _sources(nodes, node, inputs) if UNKNOWN in value.shape]
+            unknown = [value for value in _sources(nodes, whole, inputs) if UNKNOWN in value.shape]
             if set(unknown) <= set(node.inputs):
                 raise
             raise ModelError(
@@ -97,6 +98,16 @@ def workloads_at(nodes: Sequence[Node], inputs: Mapping[Value, Dims]) -> dict[No
 def describe(values: Sequence[Value], shapes: Sequence[Shape]) -> str:
     named = (f"{value.name} {shape}" for value, shape in zip(values, shapes, strict=True))
     return " and ".join(named) or "no inputs"
+
+
+def _parts(node: Node, shapes: Mapping[Value, Dims]) -> Sequence[Node]:
+    """The node; or, where its residual does not fit at these shapes, its layer and an addition."""
+    if node.may_unfuse:
+        try:
+            workload_of(node, [shapes.get(value, known(value.shape)) for value in node.inputs])
+        except ModelError:
+            return node.unfused
+    return [node]
 
 
 def _check_channels(node: Node) -> None:

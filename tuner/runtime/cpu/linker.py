@@ -10,11 +10,13 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from tuner.codegen.machine_code import initialise_llvm
+from tuner.core.forks import delaying_forks
 
 _library_numbers = itertools.count()
 _lock = threading.Lock()
 
 
+@delaying_forks()
 def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> Any:
     """Maps each export to its address. The code stays loaded for as long as the result lives."""
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()

@@ -1,0 +1,43 @@
+"""Says in one line what went wrong, and where in a user's code."""
+
+import sys
+import traceback
+from pathlib import PurePath
+from types import FrameType
+
+from tuner.core.errors import TunerError
+
+_plugin_packages: set[str] = set()
+
+
+def note_plugin(module: str) -> None:
+    """A plug-in is its user's code, even if it is installed among the libraries."""
+    _plugin_packages.add(module.partition(".")[0])
+
+
+def describe_error(error: BaseException) -> str:
+    """Its kind, its message and its place. One of tuner's own has all that it needs already."""
+    message, place = " ".join(str(error).split()), users_line(error)
+    if isinstance(error, TunerError) and not place:
+        return message
+    if isinstance(error, SyntaxError):
+        message = error.msg
+    described = f"{type(error).__name__}: {message}".removesuffix(": ")
+    return f"{described} ({place})" if place else described
+
+
+def users_line(error: BaseException) -> str | None:
+    """The last line of a user's code that the error passed through, if there is one."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{error.filename}, line {error.lineno}"
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if _is_users(frame):
+            return f"{frame.f_code.co_filename}, line {line}"
+    return None
+
+
+def _is_users(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    folders = PurePath(frame.f_globals.get("__file__") or "").parts
+    is_library = package in sys.stdlib_module_names or any(f.endswith("-packages") for f in folders)
+    return package != "tuner" and (package in _plugin_packages or not is_library)

@@ -1,11 +1,13 @@
 """Finds the database behind `db=`, and runs transactions on it."""
 
+import json
 import os
 import sqlite3
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -44,6 +46,12 @@ def insert(dialect: str, table: Table) -> Any:
     return import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
 
 
+def take_turns(connection: Connection, lock: int) -> None:
+    """Wait for other writers that name the same lock to commit. SQLite's always take turns."""
+    if connection.dialect.name == "postgresql":
+        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({lock})")
+
+
 def aware(moment: datetime) -> datetime:
     """SQLite keeps no time zone."""
     return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
@@ -64,6 +72,8 @@ class Database:
         self._file = Path(str(url.database)) if is_file else None
         self.location = str(self._file or url.set(query={}).render_as_string(hide_password=True))
         self._engine = _engine(url)
+        self.dialect = self._engine.dialect.name
+        self._process = os.getpid()
         self._is_current = False
         self._copy: tempfile.TemporaryDirectory[str] | None = None
 
@@ -120,8 +130,7 @@ class Database:
 
     def _migrate(self) -> None:
         with self._transaction("create or upgrade", writes=True) as connection:
-            if connection.dialect.name == "postgresql":
-                connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+            take_turns(connection, _MIGRATION_LOCK)
             # Another process may have done it while this one waited for the lock.
             if stored_revision(connection, self.location) != REVISION:
                 upgrade(connection)
@@ -129,6 +138,9 @@ class Database:
 
     @contextmanager
     def _transaction(self, verb: str, writes: bool) -> Iterator[Connection]:
+        if self._process != os.getpid():  # a forked child must not use its parent's connections
+            self._engine.dispose(close=False)
+            self._process = os.getpid()
         try:
             if self._file and writes:
                 self._file.parent.mkdir(parents=True, exist_ok=True)
@@ -164,20 +176,31 @@ def _parse(address: str | os.PathLike[str]) -> URL:
     return URL.create("sqlite", database=str(Path(os.path.expanduser(address)).absolute()))  # noqa: PTH111 - it never raises
 
 
+def _read_json(cell: str) -> Any:
+    """A damaged cell reads as None, for its row's reader to refuse, and fails no whole query."""
+    try:
+        return json.loads(cell)
+    except (ValueError, RecursionError):
+        return None
+
+
 def _engine(url: URL) -> Engine:
     if url.get_backend_name() in ("postgresql", "postgres"):
         require_extra("server", "psycopg")
         url = url.set(drivername="postgresql+psycopg", query={"connect_timeout": "5", **url.query})
-        return create_engine(url, pool_pre_ping=True)
+        # Behind PgBouncer a prepared statement stays on a connection that passes to other clients.
+        return create_engine(url, pool_pre_ping=True, connect_args={"prepare_threshold": None})
     if url.drivername not in ("sqlite", "sqlite+pysqlite"):
         raise InputError(f"a SQL log is SQLite or PostgreSQL; {url.drivername}:// is not supported")
     if url.host:
         raise InputError("a SQLite URL has three slashes before its path: sqlite:///PATH")
     # SQLite's default journal keeps a log one file, which can be copied or made read-only.
-    engine = create_engine(url, connect_args={"timeout": _BUSY_SECONDS, "isolation_level": None})
+    options = {"timeout": _BUSY_SECONDS, "isolation_level": None}
+    engine = create_engine(url, connect_args=options, json_deserializer=_read_json)
 
     @event.listens_for(engine, "connect")
-    def enforce_foreign_keys(connection: Any, _: Any) -> None:
+    def set_up(connection: Any, _: Any) -> None:
+        connection.text_factory = partial(bytes.decode, errors="replace")
         connection.execute("PRAGMA foreign_keys = ON")
 
     @event.listens_for(engine, "begin")

@@ -2,36 +2,61 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, func, select, update
+from sqlalchemy import Connection, Text, cast, func, select, update
 
 from tuner.core.job import Job, JobState
 from tuner.core.schedule import key_of
 from tuner.core.trial import Phase, Trial
-from tuner.db.database import Database, aware, insert
+from tuner.db.database import Database, aware, insert, take_turns
 from tuner.db.models import jobs, trials
+from tuner.db.rows import DamagedRowError, checked_columns
 
 UNFINISHED = jobs.c.state.in_([JobState.QUEUED.value, JobState.RUNNING.value])
+
+
+_QUEUE_LOCK = 0x7175657565  # "queue"
+
+
+class QueueFullError(Exception):
+    """As many jobs are queued as may be."""
 
 
 class JobTable:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def add(self, job: Job, idempotency_key: str | None = None) -> Job:
+    def add(
+        self, job: Job, idempotency_key: str | None = None, most_queued: int | None = None
+    ) -> Job:
         """The job as stored: an earlier one, if that has the same key."""
         row = dataclasses.asdict(job) | {"idempotency_key": idempotency_key}
         with self._database.writing() as connection:
+            take_turns(connection, _QUEUE_LOCK)  # or many could see the same last free place
+            same = select(jobs).where(jobs.c.idempotency_key == idempotency_key)
+            if idempotency_key and (earlier := connection.execute(same).first()):
+                return _job(earlier)
+            queued = select(func.count()).where(jobs.c.state == JobState.QUEUED.value)
+            if most_queued is not None and connection.execute(queued).scalar_one() >= most_queued:
+                raise QueueFullError
             connection.execute(insert(connection.dialect.name, jobs).on_conflict_do_nothing(), row)
-        return (self.by_key(idempotency_key) if idempotency_key else None) or job
+        return job
 
     def get(self, job: str) -> Job | None:
         return next(iter(self._select(jobs.c.id == job)), None)
 
-    def by_key(self, idempotency_key: str) -> Job | None:
-        return next(iter(self._select(jobs.c.idempotency_key == idempotency_key)), None)
+    def changed(self, seen: Mapping[str, int | None]) -> list[tuple[Job, int]]:
+        """Those of some jobs that differ from when they were `seen`, each with its new mark.
+
+        Their results are compared as text, so a job that has not changed costs little.
+        """
+        changing = (jobs.c.id, jobs.c.state, jobs.c.message, cast(jobs.c.results, Text))
+        rows = self._database.read(select(*changing).where(jobs.c.id.in_(seen)))
+        marks = {row.id: hash(tuple(row)) for row in rows if hash(tuple(row)) != seen[row.id]}
+        found = self._select(jobs.c.id.in_(marks)) if marks else []
+        return [(job, marks[job.id]) for job in found]
 
     def page(self, limit: int, before: int | None, state: JobState | None) -> list[tuple[int, Job]]:
         """Newest first, each with the number that `before` takes."""
@@ -90,6 +115,13 @@ def _room(connection: Connection, job: str, key: str) -> float:
 
 
 def _job(row: Any) -> Job:
-    columns = {field.name: getattr(row, field.name) for field in dataclasses.fields(Job)}
+    """A job whose row is damaged has failed."""
+    try:
+        columns = checked_columns(row, Job)
+        if row.state not in set(JobState):
+            raise DamagedRowError("state")
+    except DamagedRowError as error:
+        known: dict[str, Any] = {"id": row.id, "device": row.device, "threads": 1, "workloads": []}
+        return Job(**known, state=JobState.FAILED, message=f"its {error} in the log is damaged")
     columns.update(state=JobState(row.state), created=aware(row.created))
     return Job(**columns)

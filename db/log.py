@@ -1,6 +1,7 @@
 """The log: every trial, and the best config for each workload and target."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from sqlalchemy import func, select, update
@@ -20,11 +21,20 @@ from tuner.db.misses import MissTable
 from tuner.db.models import devices, schedules, trials
 from tuner.db.nearest import Neighbours, explain_miss
 from tuner.db.prune import prune
-from tuner.db.rows import read_record, read_trial, store_device, store_trials
+from tuner.db.rows import (
+    DamagedRowError,
+    read_device,
+    read_record,
+    read_trial,
+    sound_rows,
+    store_device,
+    store_trials,
+)
 from tuner.db.runner_lease import RunnerLease
 
 _NEIGHBOURS = 4  # records that come with a miss
 _PAGE = 1000
+_MOST_PARAMETERS = 10_000  # in a query; SQLite takes 32,766
 
 
 class Log:
@@ -64,7 +74,7 @@ class Log:
 
     def devices(self) -> list[Device]:
         rows = self._database.read(select(devices).order_by(devices.c.name))
-        return [Device.from_dict(row.record) for row in rows]
+        return [device for _, device in sound_rows(rows, read_device, "the device")]
 
     def add_trial(self, trial: Trial) -> None:
         self.add_trials([trial])
@@ -125,7 +135,7 @@ class Log:
 
     def trials(self, key: str) -> list[Trial]:
         query = select(trials).where(trials.c.key == key).order_by(trials.c.number)
-        return [read_trial(row) for row in self._database.read(query)]
+        return [trial for _, trial in sound_rows(self._database.read(query), read_trial, "trial")]
 
     def latest_trials(self, limit: int, failed: bool = False) -> list[Trial]:
         return [trial for _, trial in reversed(self.trial_page(limit, newest=True, failed=failed))]
@@ -147,18 +157,27 @@ class Log:
         query = query.filter_by(
             **{name: value for name, value in equal.items() if value is not None}
         )
-        if cursor is not None:
-            query = query.where(number < cursor if newest else number > cursor)
         if failed:
             query = query.where(trials.c.status != Status.OK.value)
-        return [(row.number, read_trial(row)) for row in self._database.read(query)]
+        page: list[tuple[int, Trial]] = []
+        while len(page) < limit:  # again only to make up for damaged rows
+            past = [] if cursor is None else [number < cursor if newest else number > cursor]
+            rows = self._database.read(query.where(*past))
+            page += [(row.number, trial) for row, trial in sound_rows(rows, read_trial, "trial")]
+            if len(rows) < limit:
+                break
+            cursor = rows[-1].number
+        return page[:limit]
 
     def find(self, workloads: Sequence[Workload], target: ResolvedTarget) -> list[Answer]:
         keys = [key_for(workload, target) for workload in workloads]
-        rows = self._database.read(select(schedules).where(schedules.c.key.in_(keys)))
-        found = {row.key: Answer(read_record(row)) for row in rows}
+        records, damage = self._read_records(keys)
+        found = {key: Answer(record) for key, record in records.items()}
         missed = {k: w for k, w in zip(keys, workloads, strict=True) if k not in found}
         found |= self._explain(missed, target)
+        for key, column in damage.items():
+            problem = f"the {column} of its schedule in the log is damaged; tune it again"
+            found[key] = replace(found[key], miss=problem, warning=problem)
         return [found[key] for key in keys]
 
     def records(
@@ -168,7 +187,13 @@ class Log:
             select(schedules).order_by(schedules.c.op, schedules.c.key).limit(limit).offset(offset)
         )
         rows = self._database.read(query if op is None else query.where(schedules.c.op == op))
-        return [read_record(row) for row in rows]
+        return [record for _, record in sound_rows(rows, read_record, "the schedule")]
+
+    def count_records(self, op: str | None = None) -> int:
+        """How many rows `records` would read, damaged ones too."""
+        query = select(func.count()).select_from(schedules)
+        counted = self._database.read(query if op is None else query.where(schedules.c.op == op))
+        return int(counted[0][0]) if counted else 0
 
     def add_misses(self, workloads: Sequence[Workload], target: ResolvedTarget) -> None:
         self.misses.add(workloads, target)
@@ -176,17 +201,25 @@ class Log:
     def missed(self, device: str) -> list[tuple[dict[str, Any], int]]:
         return [(miss["workload"], miss["threads"]) for miss in self.misses.untuned(None, device)]
 
+    def _read_records(self, keys: Iterable[str]) -> tuple[dict[str, Record], dict[str, str]]:
+        """By their keys: the sound records, and the damaged column of each of the others."""
+        records, damage, listed = {}, {}, list(keys)
+        for start in range(0, len(listed), _MOST_PARAMETERS):
+            wanted = schedules.c.key.in_(listed[start : start + _MOST_PARAMETERS])
+            for row in self._database.read(select(schedules).where(wanted)):
+                try:
+                    records[row.key] = read_record(row)
+                except DamagedRowError as error:
+                    damage[row.key] = str(error)
+        return records, damage
+
     def _explain(self, missed: dict[str, Workload], target: ResolvedTarget) -> dict[str, Answer]:
         indexes = {op: self._neighbours_of(op) for op in {w.op for w in missed.values()}}
         near = {
             key: indexes[w.op].nearest(w, target, _NEIGHBOURS) if indexes[w.op] else []
             for key, w in missed.items()
         }
-        wanted = {neighbour for neighbours in near.values() for neighbour in neighbours}
-        query = select(schedules).where(schedules.c.key.in_(wanted))
-        records = (
-            {row.key: read_record(row) for row in self._database.read(query)} if wanted else {}
-        )
+        records, _ = self._read_records({key for keys in near.values() for key in keys})
         answers = {}
         for key, workload in missed.items():
             if nearest := tuple(records[other] for other in near[key] if other in records):
@@ -198,8 +231,7 @@ class Log:
     def _neighbours_of(self, op: str) -> Neighbours:
         """Indexed anew whenever the op's number of records changes."""
         own, index = schedules.c.op == op, self._neighbours.get(op)
-        counted = self._database.read(select(func.count()).where(own))
-        if index is None or len(index) != (counted[0][0] if counted else 0):
+        if index is None or index.rows != self.count_records(op):
             columns = (schedules.c[name] for name in ("key", "workload", "device", "threads"))
             rows = self._database.read(select(*columns).where(own).order_by(schedules.c.key))
             known = {device.name: device for device in self.devices()}

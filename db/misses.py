@@ -11,6 +11,7 @@ from tuner.core.target import ResolvedTarget
 from tuner.core.workload import Workload
 from tuner.db.database import Database, aware, insert
 from tuner.db.models import misses, schedules, trials
+from tuner.db.rows import DamagedRowError, is_workload, sound_rows
 
 
 class MissTable:
@@ -28,13 +29,19 @@ class MissTable:
                 statement = insert(connection.dialect.name, misses).values(
                     row | {"device": target.device.name, "threads": target.threads}
                 )
-                again = {"asked": misses.c.asked + 1, "last_asked": now}
+                again = row | {"asked": misses.c.asked + 1}
                 connection.execute(
                     statement.on_conflict_do_update(index_elements=["key"], set_=again)
                 )
 
     def untuned(self, limit: int | None, device: str | None = None) -> list[dict[str, Any]]:
         """Those that have not been tuned since, the most asked for first."""
+        return self.page(limit, device, offset=0)[0]
+
+    def page(
+        self, limit: int | None, device: str | None, offset: int
+    ) -> tuple[list[dict[str, Any]], bool]:
+        """As `untuned`, with whether there may be more."""
         # A schedule from before the miss is one that the build could not use.
         since = exists().where(
             schedules.c.key == misses.c.key,
@@ -42,5 +49,14 @@ class MissTable:
             trials.c.created > misses.c.last_asked,
         )
         query = select(misses).where(~since, *([misses.c.device == device] if device else []))
-        rows = self._database.read(query.order_by(misses.c.asked.desc(), misses.c.key).limit(limit))
-        return [row._asdict() | {"last_asked": aware(row.last_asked)} for row in rows]
+        query = query.order_by(misses.c.asked.desc(), misses.c.key).limit(limit).offset(offset)
+        rows = self._database.read(query)
+        return [miss for _, miss in sound_rows(rows, _read_miss, "the miss")], len(rows) == limit
+
+
+def _read_miss(row: Any) -> dict[str, Any]:
+    if not is_workload(row.workload):
+        raise DamagedRowError("workload")
+    if row.last_asked is None or not isinstance(row.threads, int):
+        raise DamagedRowError("time or threads")
+    return dict(row._asdict(), last_asked=aware(row.last_asked))

@@ -1,11 +1,17 @@
 """The log's tables. Any change here needs a migration, and a new `REVISION`."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
 from sqlalchemy import (
     JSON,
     BigInteger,
     Boolean,
     Column,
     DateTime,
+    Dialect,
     Double,
     ForeignKey,
     Index,
@@ -14,10 +20,29 @@ from sqlalchemy import (
     String,
     Table,
     Text,
+    TypeDecorator,
     false,
 )
 
-REVISION = "0003"
+REVISION = "0004"
+
+
+class Moment(TypeDecorator[datetime]):
+    """SQLite keeps a time as text. Text that is none reads as None, and fails no whole query."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def result_processor(self, dialect: Dialect, coltype: Any) -> Callable[[Any], Any]:
+        parse = super().result_processor(dialect, coltype)
+
+        def read(cell: Any) -> Any:
+            with suppress(TypeError, ValueError):
+                return parse(cell) if parse else cell
+            return None
+
+        return read
+
 
 metadata = MetaData()
 
@@ -51,9 +76,10 @@ trials = Table(
     Column("template_version", Integer, nullable=False),
     Column("compiler_version", Text, nullable=False),
     Column("driver_version", Text, nullable=False),
-    Column("created", DateTime(timezone=True), nullable=False),
+    Column("created", Moment, nullable=False),
     Column("control", Double),
     Column("invalidated", Boolean, nullable=False, server_default=false()),
+    Column("code", String(64), nullable=False, server_default=""),
     Index("trials_by_key", "key", "number"),
     Index("trials_by_job", "job", "number"),
 )
@@ -94,7 +120,7 @@ jobs = Table(
     Column("state", String(20), nullable=False),
     Column("message", Text, nullable=False),
     Column("results", JSON, nullable=False),
-    Column("created", DateTime(timezone=True), nullable=False),
+    Column("created", Moment, nullable=False),
     Column("remeasure", Boolean, nullable=False, server_default=false()),
     Index("jobs_by_state", "state", "number"),
 )
@@ -107,7 +133,7 @@ misses = Table(
     Column("device", String(200), nullable=False),
     Column("threads", Integer, nullable=False),
     Column("asked", BigInteger, nullable=False),
-    Column("last_asked", DateTime(timezone=True), nullable=False),
+    Column("last_asked", Moment, nullable=False),
 )
 
 runner = Table(

@@ -1,7 +1,7 @@
 """Finds the records that are most like a workload and target which the log lacks."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from tuner.core.errors import WorkloadError
 from tuner.core.schedule import Record
 from tuner.core.target import ResolvedTarget
 from tuner.core.workload import Workload, spell_value
+from tuner.db.rows import DamagedRowError, check_identity
 
 # Distances, on the scale of `Op.traits`. Each counts once for either side.
 _OTHER_DEVICE, _OTHER_ISA, _OTHER_KIND = 1.0, 2.0, 100.0
@@ -24,14 +25,16 @@ class Neighbours:
     """
 
     def __init__(
-        self, rows: Iterable[Any], devices: Mapping[str, Device], earlier: "Neighbours | None"
+        self, rows: Sequence[Any], devices: Mapping[str, Device], earlier: "Neighbours | None"
     ) -> None:
         known = earlier._traits if earlier else {}
         self._traits: dict[str, dict[str, float]] = {
             row.key: known.get(row.key)
             or _traits(_read(row.workload), devices[row.device], row.threads)
             for row in rows
+            if row.key in known or _is_sound(row, devices)
         }
+        self.rows = len(rows)  # damaged ones too
         self._keys, described = list(self._traits), self._traits.values()
         self._names = list(dict.fromkeys(name for traits in described for name in traits))
         self._places = np.array(
@@ -62,6 +65,14 @@ def explain_miss(workload: Workload, target: ResolvedTarget, nearest: Record) ->
         if found.get(field) != wanted.get(field)
     )
     return f"not tuned; the nearest record differs in {', '.join(differences)}"
+
+
+def _is_sound(row: Any, devices: Mapping[str, Device]) -> bool:
+    """No warning is due: it is other workloads that are being looked up."""
+    with suppress(DamagedRowError):
+        check_identity(row)
+        return row.device in devices
+    return False
 
 
 def _read(workload: Mapping[str, Any]) -> Workload | None:

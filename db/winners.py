@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, case, delete, func, select
 
@@ -11,10 +11,18 @@ from tuner.core.schedule import key_of
 from tuner.core.trial import Phase, Status, Trial
 from tuner.db.database import insert
 from tuner.db.models import schedules, trials
-from tuner.db.rows import read_trial
+from tuner.db.rows import read_trial, sound_rows
 
 _UNSAFE = (Status.WRONG_RESULT, Status.CRASH)
 UNSAFE_FINAL = trials.c.status.in_(_UNSAFE) & (trials.c.phase == Phase.FINAL)
+
+
+class _Claim(NamedTuple):
+    """A winner, and how it won."""
+
+    trial: Trial
+    settled: bool
+    default_latency: float | None
 
 
 def challenge(connection: Connection, batch: Sequence[Trial]) -> None:
@@ -31,11 +39,12 @@ def challenge(connection: Connection, batch: Sequence[Trial]) -> None:
 def settle(connection: Connection, finals: Sequence[Trial], default: Trial) -> None:
     """A final round's winner takes over, whatever its time."""
     if verified := _fastest_first(finals):
-        _crown(connection, verified[0], settled=True, default_latency=default.latency)
+        default_latency = None if default.invalidated else default.latency
+        _crown(connection, verified[0], settled=True, default_latency=default_latency)
         return
     # With no winner, the best stands unless it has just shown itself to be unsafe.
     own = schedules.c.key == key_of(default)
-    unsafe = [trial.config for trial in finals if trial.status in _UNSAFE]
+    unsafe = [t.config for t in finals if t.status in _UNSAFE and not t.invalidated]
     if connection.scalar(select(schedules.c.config).where(own)) in unsafe:
         connection.execute(delete(schedules).where(own))
 
@@ -45,17 +54,17 @@ def adopt(connection: Connection, trial: str, settled: bool, default_latency: fl
 
     Returns whether it took over. Its trial is stored already.
     """
-    theirs = read_trial(connection.execute(select(trials).where(trials.c.id == trial)).one())
-    key = key_of(theirs)
-    if not _fastest_first([theirs]) or _has_failed_since(connection, theirs):
+    stored = _fastest_first(_read_trials(connection, select(trials).where(trials.c.id == trial)))
+    if not stored or _has_failed_since(connection, stored[0]):
         return False
-    claims = [(theirs, settled, default_latency)]
-    if held := _holder(connection, key):
-        claims.append((read_trial(held), held.settled, held.default_latency))
-        connection.execute(delete(schedules).where(schedules.c.key == key))
-    for claim in sorted(claims, key=lambda claim: (claim[0].created, claim[0].id)):
+    key = key_of(stored[0])
+    held = _holder(connection, key)
+    claims = filter(None, [_Claim(stored[0], settled, default_latency), held])
+    connection.execute(delete(schedules).where(schedules.c.key == key))
+    for claim in sorted(claims, key=lambda claim: (claim.trial.created, claim.trial.id)):
         _crown(connection, *claim)
-    return not held or _holder(connection, key).id != held.id
+    winner = connection.scalar(select(schedules.c.trial).where(schedules.c.key == key))
+    return not held or winner != held.trial.id
 
 
 def review(connection: Connection, key: str) -> bool:
@@ -64,7 +73,7 @@ def review(connection: Connection, key: str) -> bool:
     Returns whether the key has got a new schedule.
     """
     held = _holder(connection, key)
-    if held and not _has_failed_since(connection, read_trial(held)):
+    if held and not _has_failed_since(connection, held.trial):
         return False
     _replay(connection, key)
     return _holder(connection, key) is not None
@@ -81,7 +90,7 @@ def _replay(connection: Connection, key: str) -> None:
     connection.execute(delete(schedules).where(schedules.c.key == key))
     began = func.min(trials.c.created).over(partition_by=trials.c.job)
     rest = select(trials).where(trials.c.key == key, ~trials.c.invalidated)
-    history = map(read_trial, connection.execute(rest.order_by(began, trials.c.number)).all())
+    history = _read_trials(connection, rest.order_by(began, trials.c.number))
     for (_, is_final), run in groupby(history, lambda t: (t.job, t.phase == Phase.FINAL)):
         batch = list(run)
         if is_final:
@@ -90,12 +99,19 @@ def _replay(connection: Connection, key: str) -> None:
             challenge(connection, batch)
 
 
-def _holder(connection: Connection, key: str) -> Any:
-    """The row of the trial that is a key's schedule, with how it won; or None."""
+def _holder(connection: Connection, key: str) -> _Claim | None:
+    """The trial that is a key's schedule, unless there is none or it is damaged."""
     query = select(trials, schedules.c.settled, schedules.c.default_latency).join_from(
         schedules, trials, trials.c.id == schedules.c.trial
     )
-    return connection.execute(query.where(schedules.c.key == key)).one_or_none()
+    rows = connection.execute(query.where(schedules.c.key == key)).all()
+    for row, trial in sound_rows(rows, read_trial, "trial"):
+        return _Claim(trial, row.settled, row.default_latency)
+    return None
+
+
+def _read_trials(connection: Connection, query: Any) -> list[Trial]:
+    return [trial for _, trial in sound_rows(connection.execute(query).all(), read_trial, "trial")]
 
 
 def _has_failed_since(connection: Connection, trial: Trial) -> bool:
@@ -145,6 +161,9 @@ def _upsert(dialect: str, only_if_better: bool) -> Any:
         (is_other_version, old.template_version < new.template_version),
         else_=old.latency > new.latency,
     )
-    return statement.on_conflict_do_update(
-        index_elements=["key"], set_=new, where=is_better if only_if_better else None
-    )
+    if not only_if_better:
+        return statement.on_conflict_do_update(index_elements=["key"], set_=new)
+    # Only a final round times the default, so its time stands until the next one.
+    kept = {"default_latency": func.coalesce(new.default_latency, old.default_latency)}
+    changes = dict(new.items()) | kept
+    return statement.on_conflict_do_update(index_elements=["key"], set_=changes, where=is_better)

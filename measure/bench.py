@@ -31,10 +31,6 @@ class Bench(ABC):
         """Compile and verify a kernel, or raise."""
 
     @abstractmethod
-    def source(self, program: Program) -> str:
-        """What the compiler would be given."""
-
-    @abstractmethod
     def compile_ahead(self, programs: Iterable[Program], count: int, cpus: Sequence[int]) -> None:
         """Compile up to `count` kernels in parallel, without disturbing any timing.
 

@@ -1,6 +1,5 @@
 """The measuring process: it answers one JSON request a line, until its parent goes."""
 
-import hashlib
 import json
 import math
 import os
@@ -11,7 +10,10 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from tuner.codegen.cuda_c import print_cuda
+from tuner.codegen.llvm_module import print_apart
 from tuner.codegen.program import Program
+from tuner.core.blame import describe_error
 from tuner.core.device import Device
 from tuner.core.errors import ConfigError, DeviceError, DeviceMemoryError, TunerError
 from tuner.core.target import ResolvedTarget
@@ -21,6 +23,7 @@ from tuner.measure.bench import Report, Timer
 from tuner.measure.cpu_bench import CpuBench
 from tuner.measure.cuda_bench import CudaBench
 from tuner.measure.definitions import load_definitions
+from tuner.measure.fingerprints import fingerprint_of
 from tuner.measure.oracle import Oracle, WrongResultError
 from tuner.measure.pinning import spread_threads
 from tuner.templates.catalog import Catalog
@@ -37,16 +40,19 @@ _CALM = 1.03  # times the control's least
 class Session:
     """Each public method is a request."""
 
-    def prepare(
-        self, workload: dict[str, Any], target: dict[str, Any], cold_cache: Cold, definitions: str
-    ) -> None:
+    def open(self, workload: dict[str, Any], target: dict[str, Any], definitions: str) -> None:
+        """Take up a workload, far enough to generate its code."""
         load_definitions(definitions)
         vars(self).clear()  # the last workload's memory goes before this one's comes
         resolved = ResolvedTarget(Device.from_dict(target.pop("device")), **target)
         self._catalog = Catalog(Workload.from_dict(workload), resolved)
         self._program = lru_cache(_KEPT_PROGRAMS)(self._generate)
-        bench = CudaBench if resolved.device.gpu else CpuBench
-        self._bench = bench(Oracle(self._catalog.workload.fields), resolved, cold_cache)
+
+    def prepare(self, cold_cache: Cold) -> None:
+        """Compute the open workload's reference, to check and time its kernels."""
+        target = self._catalog.target
+        bench = CudaBench if target.device.gpu else CpuBench
+        self._bench = bench(Oracle(self._catalog.workload.fields), target, cold_cache)
         self._verified: set[str] = set()  # fingerprints
         self._control: tuple[Timer, int] | None = None
         self._calmest = math.inf  # the control's least time
@@ -76,8 +82,11 @@ class Session:
 
     def fingerprint(self, config: dict[str, Any]) -> str:
         """Configs with the same one generate the same code."""
-        source = self._bench.source(self._program(json.dumps(config)))
-        return hashlib.sha256(source.encode()).hexdigest()
+        program, target = self._program(json.dumps(config)), self._catalog.target
+        if target.device.gpu:
+            return fingerprint_of(print_cuda(program))
+        isa, is_parallel = target.device.instruction_set, target.threads > 1
+        return fingerprint_of("".join(print_apart(program, isa, is_parallel)))
 
     def load(self, config: dict[str, Any]) -> tuple[int, Report]:
         """Build, verify and warm up a candidate. Returns its number, and the compiler's report."""
@@ -156,7 +165,7 @@ def answer(session: Session, request: dict[str, Any]) -> dict[str, Any]:
     except MemoryError:
         return {"status": Status.CRASH, "message": "out of memory"}
     except Exception as error:  # a template or a reference is anybody's code
-        return {"status": Status.COMPILE_ERROR, "message": str(error) or type(error).__name__}
+        return {"status": Status.COMPILE_ERROR, "message": describe_error(error)}
 
 
 def main() -> None:

@@ -74,9 +74,6 @@ class CpuBench(Bench):
         self._objects: dict[str, bytes] = {}
         self._plain: dict[str, Array] = {}
 
-    def source(self, program: Program) -> str:
-        return "".join(self._modules(program))
-
     def compile_ahead(self, programs: Iterable[Program], count: int, cpus: Sequence[int]) -> None:
         kernels = (self._modules(program)[0] for program in programs)
         self._objects = compile_all(kernels, count, self.target.device.instruction_set, cpus)

@@ -100,9 +100,6 @@ class CudaBench(Bench):
         occupancy = self._gpu.device.gpu.occupancy(launch.stage.block, registers, shared)
         return {**counts, "occupancy": occupancy}
 
-    def source(self, program: Program) -> str:
-        return print_cuda(program)
-
     def load(self, program: Program) -> Timer:
         module = CudaModule(program, self._gpu, self._cubin(program))
         memory, *_ = (self._verify(module, judge) for judge in self._inputs)

@@ -1,12 +1,13 @@
 """What this machine can measure. The rest is refused before any time is spent on it."""
 
 import math
-import os
+import sys
+import warnings
 
-from tuner.core.errors import InputError, TargetError
+from tuner.core.errors import InputError, TargetError, TunerWarning
 from tuner.core.fields import known
 from tuner.core.target import ResolvedTarget
-from tuner.runtime.cpu.host import allowed_cores, is_host
+from tuner.runtime.cpu.host import allowed_cores, is_host, usable_memory
 from tuner.runtime.cpu.module import NO_OPENMP
 from tuner.runtime.cpu.openmp import openmp_symbols
 from tuner.runtime.cuda.gpu import gpu_for
@@ -17,6 +18,9 @@ _GPU_BYTES = 8  # an element: itself, and a packed copy or scratch memory
 
 
 def check_target(target: ResolvedTarget) -> None:
+    if sys.platform != "linux":
+        problem = f"tuner is tested only on Linux, and on {sys.platform} cannot pin what it times"
+        warnings.warn(problem, TunerWarning, stacklevel=1)
     if target.device.gpu:
         gpu_for(target).nvrtc  # noqa: B018 - raises unless it can compile for this GPU
     elif not is_host(target.device):
@@ -30,9 +34,7 @@ def check_target(target: ResolvedTarget) -> None:
 def check_memory(catalog: Catalog) -> None:
     op = catalog.workload.fields
     elements = sum(math.prod(known(shape)) for shape in (op.inputs() | op.outputs()).values())
-    places = {
-        "this machine": (_HOST_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    }
+    places = {"this machine or container": (_HOST_BYTES, usable_memory())}
     if catalog.target.device.gpu:
         places = {"the GPU": (_GPU_BYTES, gpu_for(catalog.target).memory), **places}
     for place, (element_bytes, present) in places.items():

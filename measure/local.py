@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import socket
 import time
 from collections.abc import Iterator, Sequence
@@ -15,12 +16,15 @@ from tuner.core.space import Config
 from tuner.core.trial import Cold, Phase, Status, Trial
 from tuner.measure.bench import Report
 from tuner.measure.definitions import dump_definitions
+from tuner.measure.fingerprints import fingerprint_in
 from tuner.measure.fitness import check_memory, check_target
 from tuner.measure.locks import exclusive, lock_folder, take_idle_cores
 from tuner.measure.process import CandidateError, ChildProcess
+from tuner.measure.watchdog import OutOfTimeError, StoppedError, Watchdog
 from tuner.runtime.cuda.driver import cuda_version
 from tuner.runtime.cuda.gpu import gpu_for
 from tuner.templates.catalog import Catalog
+from tuner.templates.template import Template
 
 _CANDIDATES_A_PROCESS = 300  # LLVM's JIT keeps a little of everything that it has loaded
 _BATCH = 4  # trials between two fits of the cost model
@@ -36,8 +40,13 @@ class LocalMeasurer:
     logs_trials = False
 
     def __init__(
-        self, job: str = "", timeout: float | None = None, cold_cache: Cold = False
+        self,
+        job: str = "",
+        timeout: float | None = None,
+        cold_cache: Cold = False,
+        watchdog: Watchdog | None = None,
     ) -> None:
+        self.watchdog = watchdog or Watchdog()
         self.cold_cache = cold_cache
         self.job = job
         self._timeout = timeout
@@ -70,6 +79,11 @@ class LocalMeasurer:
                 )
         return None
 
+    def fingerprint(self, catalog: Catalog, config: Config) -> str | None:
+        with suppress(CandidateError), self._session(catalog) as child:
+            return fingerprint_in(child, config, self._limit(catalog))
+        return None
+
     @property
     def room(self) -> int:
         return 0 if self._queue else _BATCH
@@ -87,12 +101,14 @@ class LocalMeasurer:
 
     def measure(self, catalog: Catalog, config: Config, cutoff: float | None = None) -> Trial:
         self._load_control(catalog, config)
-        limit = self._limit(catalog)
+        limit, code = self._limit(catalog), ""
         try:
             with self._session(catalog) as child:
-                code = catalog, child.call("fingerprint", limit, config=config)
-                if (twin := self._verified.get(code)) and twin.config != config:
-                    trial = self._trial(catalog, config, twin.samples, Phase.DUPLICATE, twin.report)
+                code = fingerprint_in(child, config, limit)
+                if (twin := self._verified.get((catalog, code))) and twin.config != config:
+                    trial = self._trial(
+                        catalog, config, twin.samples, Phase.DUPLICATE, twin.report, code
+                    )
                     message = f"the same code as {json.dumps(twin.config)}"
                     return dataclasses.replace(trial, control=twin.control, message=message)
                 candidate, report = self._load(child, catalog, config)
@@ -105,14 +121,14 @@ class LocalMeasurer:
         except CandidateError as error:
             if config == catalog.default:
                 self._without_control.add(catalog)
-            return self._trial(catalog, config, error, Phase.SEARCH)
+            return self._trial(catalog, config, error, Phase.SEARCH, code=code)
         phase = Phase.CUT_SHORT if was_cut else Phase.SEARCH
         trial = dataclasses.replace(
-            self._trial(catalog, config, samples, phase, report), control=control
+            self._trial(catalog, config, samples, phase, report, code), control=control
         )
         if len(self._verified) >= _REMEMBERED:
             del self._verified[next(iter(self._verified))]
-        self._verified[code] = trial
+        self._verified[catalog, code] = trial
         return trial
 
     def failure(self, catalog: Catalog, config: Config, status: Status, message: str) -> Trial:
@@ -123,6 +139,7 @@ class LocalMeasurer:
         self._queue.clear()
         self._compile_ahead(catalog, configs)
         failures: dict[int, CandidateError] = {}
+        codes: dict[int, str] = {}
         reports: dict[int, Report] = {}
         samples: dict[int, list[float]] = {}
         while standing := [i for i in range(len(configs)) if i not in failures]:
@@ -131,6 +148,8 @@ class LocalMeasurer:
                 with self._session(catalog) as child:
                     candidates = {}
                     for running in standing:
+                        limit = self._limit(catalog)
+                        codes[running] = fingerprint_in(child, configs[running], limit)
                         candidates[running], reports[running] = self._load(
                             child, catalog, configs[running]
                         )
@@ -139,13 +158,19 @@ class LocalMeasurer:
                         if turn in _TURNS and time.monotonic() > deadline:
                             break
                         for running, candidate in candidates.items():
-                            limit = self._limit(catalog)
                             samples[running].append(child.call("turn", limit, candidate=candidate))
                 break
             except CandidateError as error:
                 failures[running] = error  # the others start again, in a sound process
         return [
-            self._trial(catalog, config, failures.get(i) or samples[i], Phase.FINAL, reports.get(i))
+            self._trial(
+                catalog,
+                config,
+                failures.get(i) or samples[i],
+                Phase.FINAL,
+                reports.get(i),
+                codes.get(i, ""),
+            )
             for i, config in enumerate(configs)
         ]
 
@@ -186,8 +211,8 @@ class LocalMeasurer:
         """A prepared child with the device to itself. No time-out runs while it waits."""
         if self._is_worn:
             self.close()
-        with exclusive(catalog.target, self._locks) as self._cpus:
-            child = self._child = self._child or ChildProcess()
+        with exclusive(catalog.target, self._locks, self.watchdog) as self._cpus:
+            child = self._child = self._child or ChildProcess(self.watchdog)
             if self._cpus:
                 child.pin(self._cpus)
             try:
@@ -200,20 +225,18 @@ class LocalMeasurer:
                 if error.status not in (Status.INVALID, Status.COMPILE_ERROR):
                     self.close()
                 raise
+            except (OutOfTimeError, StoppedError):
+                self.close()  # before its cores go to another
+                self._queue.clear()
+                raise
 
     def _prepare(self, child: ChildProcess, catalog: Catalog) -> None:
         if self._prepared is catalog:
             return
         self._prepared, self._has_control = None, False
         try:
-            child.call(
-                "prepare",
-                60 + 10 * expected_limit(catalog),
-                workload=catalog.workload.identity(),
-                target=dataclasses.asdict(catalog.target),
-                cold_cache=self.cold_cache,
-                definitions=dump_definitions(catalog),
-            )
+            child.open(catalog)
+            child.call("prepare", 60 + 10 * expected_limit(catalog), cold_cache=self.cold_cache)
         except CandidateError as error:
             self.close()
             raise TuningError(f"cannot prepare the check of {catalog.workload}: {error}") from None
@@ -239,8 +262,12 @@ class LocalMeasurer:
         outcome: Any,
         phase: Phase,
         report: Report | None = None,
+        code: str = "",
     ) -> Trial:
         failed, target = isinstance(outcome, CandidateError), catalog.target
+        built_in_code, message = catalog.built_in_code(config), str(outcome) if failed else ""
+        if failed and built_in_code is None:
+            message = _with_place(message, catalog.templates[config["template"]])
         return Trial(
             workload=catalog.workload.identity(),
             device=target.device.name,
@@ -251,15 +278,24 @@ class LocalMeasurer:
             samples=() if failed else tuple(outcome),
             cold_cache=self.cold_cache,
             report=report or {},
-            message=str(outcome) if failed else "",
+            message=message,
             job=self.job,
             worker=self._worker,
             template_version=catalog.version(config) or 0,
+            code=code if built_in_code is None else built_in_code,
             compiler_version=gpu_for(target).nvrtc.version
             if target.device.gpu
             else COMPILER_VERSION,
             driver_version="CUDA {}.{}".format(*cuda_version()) if target.device.gpu else "",
         )
+
+
+def _with_place(message: str, template: Template[Any]) -> str:
+    """A fault of a plug-in's kernel that has no line of its own is put down to its `kernel`."""
+    written = getattr(template.kernel, "__code__", None)
+    if written is None or re.search(r", line \d+\)$", message):
+        return message
+    return f"{message} ({written.co_filename}, line {written.co_firstlineno})"
 
 
 def worker_name() -> str:

@@ -9,7 +9,10 @@ from tuner.templates.catalog import Catalog
 
 
 class Measurer(Protocol):
-    """It works on one workload at a time: `compare` ends that, and drops what is pending."""
+    """It works on one workload at a time: `compare` ends that, and drops what is pending.
+
+    Any call that waits may raise `StoppedError` or `OutOfTimeError`, from the measurer's watchdog.
+    """
 
     job: str
     cold_cache: Cold
@@ -25,6 +28,9 @@ class Measurer(Protocol):
 
     def reports(self, catalog: Catalog, configs: Sequence[Config]) -> list[dict[str, float]] | None:
         """What the compiler says of each config, or None if it has nothing to say beforehand."""
+
+    def fingerprint(self, catalog: Catalog, config: Config) -> str | None:
+        """The `code` that a trial of a plug-in's config would have now. None if it hangs."""
 
     def submit(self, catalog: Catalog, configs: Sequence[Config]) -> None: ...
 

@@ -1,5 +1,6 @@
 """The parent's handle on a measuring process."""
 
+import dataclasses
 import json
 import os
 import selectors
@@ -13,10 +14,14 @@ from typing import Any
 
 from tuner.core.errors import TuningError
 from tuner.core.trial import Status
+from tuner.measure.definitions import dump_definitions
 from tuner.measure.lifetime import helper_command
 from tuner.measure.pinning import pin_process
+from tuner.measure.watchdog import POLL_SECONDS, Watchdog
+from tuner.runtime.cpu.openmp import BINDING_VARIABLES
+from tuner.templates.catalog import Catalog
 
-_LONGEST_WAIT = 1e6  # seconds; the system call takes little more
+_OPENING_SECONDS = 60  # to start Python, and import a plug-in
 # BLAS computes only the reference, and its idle threads would spin through the timing.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
@@ -30,16 +35,20 @@ class CandidateError(Exception):
 
 
 class ChildProcess:
-    """On Linux the child also dies with the thread that made it, so use it from that thread."""
+    """On Linux the child also dies with the thread that made it, so use it from that thread.
 
-    def __init__(self) -> None:
+    The `watchdog` may end any call by raising. The child is then still at work, so close it.
+    """
+
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed in `close`
         self._process = subprocess.Popen(
             helper_command("tuner.measure.child"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
-            env=os.environ | _ENVIRONMENT,
+            env=_environment(),
             bufsize=0,
             start_new_session=True,  # Ctrl-C is for the parent to handle
         )
@@ -60,6 +69,15 @@ class ChildProcess:
             raise CandidateError(Status(answer["status"]), answer["message"])
         return answer["result"]
 
+    def open(self, catalog: Catalog) -> None:
+        self.call(
+            "open",
+            _OPENING_SECONDS,
+            workload=catalog.workload.identity(),
+            target=dataclasses.asdict(catalog.target),
+            definitions=dump_definitions(catalog),
+        )
+
     def pin(self, cpus: Collection[int]) -> None:
         pin_process(self._process.pid, cpus)
 
@@ -69,11 +87,14 @@ class ChildProcess:
 
     def _read_line(self, timeout: float) -> bytes:
         assert self._process.stdout
-        deadline, line = time.monotonic() + min(timeout, _LONGEST_WAIT), b""
+        deadline, line = time.monotonic() + timeout, b""
         with selectors.DefaultSelector() as selector:
             selector.register(self._process.stdout, selectors.EVENT_READ)
             while not line.endswith(b"\n"):
-                if not selector.select(deadline - time.monotonic()):
+                self._watchdog.check()
+                if not selector.select(min(deadline - time.monotonic(), POLL_SECONDS)):
+                    if time.monotonic() < deadline:
+                        continue
                     raise CandidateError(Status.TIMEOUT, f"no result within {timeout:.3g} s")
                 if not (chunk := self._process.stdout.read(1 << 16)):
                     raise CandidateError(Status.CRASH, self._cause_of_death())
@@ -86,3 +107,9 @@ class ChildProcess:
         self._output.seek(max(self._output.seek(0, os.SEEK_END) - 500, 0))
         last_words = self._output.read().decode(errors="replace").strip().splitlines()[-1:]
         return "; ".join([f"the measuring process {cause}", *last_words])
+
+
+def _environment() -> dict[str, str]:
+    """The child is pinned to the cores that are locked for it, which OpenMP must not overrule."""
+    kept = {name: value for name, value in os.environ.items() if name not in BINDING_VARIABLES}
+    return kept | _ENVIRONMENT

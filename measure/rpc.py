@@ -1,10 +1,11 @@
 """What the service and its workers say to each other through the broker: JSON, and no code."""
 
 import ssl
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from amqp.exceptions import AccessRefused, NotAllowed
+from amqp.exceptions import AccessRefused, NotAllowed, NotFound
 from celery import Celery
 from kombu import Exchange, Queue
 from pydantic import BaseModel, Field
@@ -14,9 +15,32 @@ from tuner.core.trial import Cold
 
 TASK = "tuner.measure"
 DESCRIBE = "tuner_describe"
-# Not Celery's own result backend: that loses results when the caller restarts.
-RESULTS = Queue("tuner.results", Exchange(""), "tuner.results", durable=True)
 TASK_SECONDS = 3600  # after which a task that nobody has taken is dropped
+
+
+class _ClassicQueue(Queue):  # type: ignore[misc]
+    """A durable queue that is made classic, whatever type the broker gives by default.
+
+    A quorum queue takes no priorities, and drops a message that has been delivered often. One that
+    is there already is used as it is, since a broker refuses to declare it in any other way.
+    """
+
+    def queue_declare(
+        self, nowait: bool = False, passive: bool = False, channel: Any = None
+    ) -> Any:
+        channel = channel or self.channel
+        with suppress(NotFound), channel.connection.channel() as probe:  # which NotFound closes
+            passive = bool(probe.queue_declare(self.name, passive=True))
+        return super().queue_declare(nowait, passive, channel)
+
+
+def _queue(name: str, **options: Any) -> Queue:
+    classic = {"x-queue-type": "classic"}
+    return _ClassicQueue(name, Exchange(""), name, durable=True, queue_arguments=classic, **options)
+
+
+# Not Celery's own result backend: that loses results when the caller restarts.
+RESULTS = _queue("tuner.results")
 
 
 class Task(BaseModel):
@@ -36,8 +60,7 @@ class Task(BaseModel):
 
 
 def device_queue(device: str) -> Queue:
-    name = f"tuner.device.{device}"
-    return Queue(name, Exchange(""), name, durable=True, max_priority=1)
+    return _queue(f"tuner.device.{device}", max_priority=1)
 
 
 def send(app: Celery, task: Task, device: str, celery_id: str) -> None:

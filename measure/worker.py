@@ -10,8 +10,10 @@ from typing import Any
 
 from celery import Celery
 from celery.worker.control import inspect_command
+from celery.worker.state import revoked
 from pydantic import ValidationError
 
+from tuner.core.blame import describe_error
 from tuner.core.errors import TunerError
 from tuner.core.space import Config
 from tuner.core.target import ResolvedTarget
@@ -20,6 +22,7 @@ from tuner.core.workload import Workload
 from tuner.measure import rpc
 from tuner.measure.handshake import describe, unfitness
 from tuner.measure.local import LocalMeasurer, worker_name
+from tuner.measure.watchdog import StoppedError, Watchdog
 from tuner.templates.catalog import Catalog
 
 _MOST_DEATHS = 3
@@ -27,6 +30,7 @@ _MOST_REFUSALS = 10
 _IDLE_SECONDS = 30
 _OPEN_WORKLOADS = 4  # jobs take turns, and each keeps its own measuring process
 _DECLINE_SECONDS = 1.0  # lets a fitter worker reach a task first
+_SHORT_TASK_SECONDS = 2
 _HEARTBEAT_SECONDS = 4
 _FOR_GOOD = {"max_retries": None, "interval_start": 0.2, "interval_step": 0.5, "interval_max": 2}
 
@@ -46,6 +50,7 @@ class Worker:
         self._open: OrderedDict[tuple[str, Workload], tuple[Catalog, LocalMeasurer]] = OrderedDict()
         self._trials = 0
         self._working = threading.Lock()
+        self._current, self._started = "", 0.0  # the Celery id of the task under way
 
     def run(self) -> None:
         """Until SIGTERM or Ctrl-C, after which it finishes the trial under way."""
@@ -63,7 +68,7 @@ class Worker:
         logger.info("%s measures for %s", worker_name(), self._target.device.name)
         threading.Thread(target=self._close_when_idle, daemon=True).start()
         # The solo pool would miss heartbeats during a trial, and prefork forbids children.
-        app.Worker(
+        consumer = app.Worker(
             pool="threads",
             concurrency=1,
             hostname=f"tuner@{worker_name()}",
@@ -72,7 +77,10 @@ class Worker:
             without_gossip=True,
             without_mingle=True,
             without_heartbeat=True,
-        ).start()
+        )
+        consumer.start()
+        if consumer.exitcode:  # Celery logs the cause, and returns as if all were well
+            raise TunerError("the worker has stopped on the error above")
 
     def _describe(self) -> dict[str, Any]:
         return describe(worker_name(), self._target, self._trials, self._working.locked())
@@ -97,9 +105,12 @@ class Worker:
     def _attempt(self, task: rpc.Task, celery_id: str) -> None:
         try:
             with self._working:
+                self._current, self._started = celery_id, time.monotonic()
                 trials = self._measure(task)
+        except StoppedError:
+            logger.info("gave up a task that job %s no longer wants", task.job)
         except Exception as error:  # whatever it is, the job must hear of it or get its trial
-            problem = str(error) if isinstance(error, TunerError) else repr(error)
+            problem = describe_error(error)
             logger.warning("could not measure for job %s: %s", task.job, problem)
             if task.refusals >= _MOST_REFUSALS:
                 self._reply(task, {"error": problem})
@@ -109,6 +120,13 @@ class Worker:
         else:
             self._trials += len(trials)
             self._reply(task, {"trials": [trial.to_dict() for trial in trials]})
+
+    def _is_unwanted(self) -> bool:
+        """Celery cannot end a task on a thread, but notes that the server has revoked it.
+
+        A short one is finished all the same, since giving up costs the process and its reference.
+        """
+        return self._current in revoked and time.monotonic() > self._started + _SHORT_TASK_SECONDS
 
     def _close_when_idle(self) -> None:
         """Give memory and the GPU back between jobs."""
@@ -138,6 +156,7 @@ class Worker:
         if key not in self._open:
             catalog = Catalog(key[1], replace(self._target, threads=task.threads))
             measurer = self._new_measurer(task.job, cold_cache=task.cold_cache)
+            measurer.watchdog = Watchdog(self._is_unwanted)
             measurer.check(catalog)
             self._open[key] = catalog, measurer
         self._open.move_to_end(key)

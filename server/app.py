@@ -15,6 +15,7 @@ from tuner.client import wire
 from tuner.db.log import Log
 from tuner.server.context import Context
 from tuner.server.guard import Guard
+from tuner.server.job_events import JobEvents
 from tuner.server.problems import handle_problems
 from tuner.server.routes import fleet, jobs, schedules, trials
 from tuner.server.settings import Settings
@@ -34,7 +35,7 @@ def create_app(
         title="tuner", version=tuner.__version__, redoc_url=None, responses=problems
     )
     app.state.context = Context(settings, log)
-    app.state.is_stopping = is_stopping
+    app.state.job_events = JobEvents(log.jobs, is_stopping)
     app.add_middleware(Guard, settings=settings)
     handle_problems(app)
     # The guard checks the token; this only tells the OpenAPI page to ask for it.

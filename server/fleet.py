@@ -1,6 +1,5 @@
 """Whatever measures for the service: its contract, and the case of the service's own machine."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -12,13 +11,10 @@ from tuner.core.target import ResolvedTarget
 from tuner.measure.handshake import describe, unfitness
 from tuner.measure.local import LocalMeasurer, worker_name
 from tuner.measure.measurer import Measurer
+from tuner.measure.watchdog import Watchdog
 from tuner.runtime.devices import devices
 from tuner.templates.catalog import Catalog
 from tuner.templates.registry import find_templates
-
-
-class StoppedError(Exception):
-    """The runner wants a job to stop for now."""
 
 
 class Fleet(ABC):
@@ -30,9 +26,9 @@ class Fleet(ABC):
 
     @abstractmethod
     def measurer(
-        self, job: Job, catalog: Catalog, stopping: threading.Event
+        self, job: Job, catalog: Catalog, watchdog: Watchdog
     ) -> AbstractContextManager[Measurer]:
-        """For one of a job's workloads. While it waits, it raises `StoppedError` on `stopping`."""
+        """For one of a job's workloads."""
 
     def workers(self) -> list[dict[str, Any]]:
         return [worker.model_dump() for worker in self.members()]
@@ -71,10 +67,10 @@ class OwnMachine(Fleet):
         ]
 
     @contextmanager
-    def measurer(self, job: Job, catalog: Catalog, stopping: threading.Event) -> Iterator[Measurer]:
+    def measurer(self, job: Job, catalog: Catalog, watchdog: Watchdog) -> Iterator[Measurer]:
         self._measuring.append(job.device)
         try:
-            with LocalMeasurer(job.id, cold_cache=job.cold_cache) as measurer:
+            with LocalMeasurer(job.id, cold_cache=job.cold_cache, watchdog=watchdog) as measurer:
                 measurer.check(catalog)
                 yield measurer
         finally:

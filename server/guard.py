@@ -7,8 +7,9 @@ from urllib.parse import urlsplit
 from fastapi import Request, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tuner.client.wire import MAX_BODY_BYTES
 from tuner.server.problems import problem
-from tuner.server.settings import MAX_BODY_BYTES, Settings, is_loopback
+from tuner.server.settings import Settings, is_loopback
 
 # What a build does, although it is a POST.
 _READERS_MAY_POST = ("/v1/schedules/lookup", "/v1/misses")

@@ -4,22 +4,25 @@ import logging
 import math
 import threading
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 
 from kombu.exceptions import OperationalError
 
 from tuner.client.wire import storable
+from tuner.core.blame import describe_error
 from tuner.core.errors import LogError, TunerError
 from tuner.core.job import Job, JobState
 from tuner.core.target import ResolvedTarget
 from tuner.core.workload import Workload
 from tuner.db.log import Log
+from tuner.measure.measurer import Measurer
+from tuner.measure.watchdog import StoppedError, Watchdog
 from tuner.search.allocation import spend
 from tuner.search.budget import Budget
 from tuner.search.loop import Options, TuningLoop
-from tuner.search.result import Result
-from tuner.server.fleet import Fleet, StoppedError
+from tuner.search.result import Result, untuned
+from tuner.server.fleet import Fleet
 from tuner.templates.catalog import Catalog
 
 _SAVE_SECONDS = 0.25
@@ -45,7 +48,7 @@ class JobRun(threading.Thread):
         with suppress(LogError):  # the runner starts a job again for as long as it has not ended
             try:
                 if (job := self._log.jobs.get(self._job)) and not job.state.is_final:
-                    self._tune(job)
+                    self._end(JobState.DONE, self._tune(job))
             except StoppedError:
                 pass
             except (LogError, OperationalError, ConnectionError) as error:
@@ -54,35 +57,44 @@ class JobRun(threading.Thread):
             except Exception as error:
                 is_expected = isinstance(error, TunerError)
                 logger.error("job %s failed: %s", self._job, error, exc_info=not is_expected)
-                self._end(JobState.FAILED, str(error) if is_expected else repr(error))
-            else:
-                self._end(JobState.DONE)
+                self._end(JobState.FAILED, describe_error(error))
 
-    def _tune(self, job: Job) -> None:
+    def _tune(self, job: Job) -> str:
+        """Returns what it had no time for, if anything."""
         self._results = job.results
         (device,) = (device for device in self._log.devices() if device.name == job.device)
         spent = sum(result["seconds"] for result in job.results)
         budget = Budget(job.trials, time.monotonic() + (job.time_limit or math.inf) - spent)
-        measuring = partial(self._fleet.measurer, job, stopping=self._stopping)
-        options, loops = Options(job.strategy, job.seed, job.remeasure), []
+        watchdog = Watchdog(self._stopping.is_set)
+        watchdog.arm(budget.deadline)
+
+        def measuring(catalog: Catalog) -> AbstractContextManager[Measurer]:
+            watchdog.check()  # so that workloads for which no time is left start no process
+            return self._fleet.measurer(job, catalog, watchdog)
+
+        options, loops = Options(job.strategy, job.seed, job.remeasure), {}
         for place, (described, saved) in enumerate(zip(job.workloads, job.results, strict=True)):
             if saved["state"] != "done":
                 catalog = Catalog(
                     Workload.from_dict(described), ResolvedTarget(device, job.threads)
                 )
                 report, uses = partial(self._report, place), saved.get("uses", 1)
-                loops.append(TuningLoop(catalog, measuring, self._log, report, options, uses))
-                loops[-1].result.seconds = saved["seconds"]
+                loops[place] = TuningLoop(catalog, measuring, self._log, report, options, uses)
+                loops[place].result.seconds = saved["seconds"]
         try:
-            spend(loops, budget)
+            spend(list(loops.values()), budget)
         finally:
+            for place, loop in loops.items():  # a loop that was stopped has spent time unreported
+                self._results[place]["seconds"] = loop.result.seconds
             self._save()
+        return untuned(self._results)
 
     def _report(self, place: int, result: Result) -> None:
         self._changed[place] = result
         if self._stopping.is_set() and result.state != "done":
             raise StoppedError
-        if time.monotonic() > self._saved + _SAVE_SECONDS or result.state != "searching":
+        is_milestone = result.state != "searching" and result.trials > 0
+        if is_milestone or time.monotonic() > self._saved + _SAVE_SECONDS:
             self._save()
 
     def _save(self) -> None:

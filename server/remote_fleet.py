@@ -11,11 +11,13 @@ from typing import Any, NoReturn
 from pydantic import ValidationError
 
 from tuner.client.wire import WorkerModel
+from tuner.core.device import Device
 from tuner.core.job import Job
 from tuner.core.trial import Phase, Trial
 from tuner.db.log import Log
 from tuner.measure import rpc
 from tuner.measure.measurer import Measurer
+from tuner.measure.watchdog import Watchdog
 from tuner.server.fleet import Fleet
 from tuner.server.problems import field_name
 from tuner.server.remote_measurer import RemoteMeasurer, Reply, check_reply
@@ -34,7 +36,7 @@ class RemoteFleet(Fleet):
         self._log = log
         self._app = rpc.celery_app(broker, ca_file)
         self._seen: dict[str, tuple[float, WorkerModel]] = {}
-        self._devices: set[str] = set()
+        self._devices: dict[str, Device] = {}  # those in the log
         self._measurers: dict[str, RemoteMeasurer] = {}
 
     def start(self) -> None:
@@ -46,7 +48,7 @@ class RemoteFleet(Fleet):
         return [worker for _, (seen, worker) in sorted(self._seen.items()) if seen > since]
 
     @contextmanager
-    def measurer(self, job: Job, catalog: Catalog, stopping: threading.Event) -> Iterator[Measurer]:
+    def measurer(self, job: Job, catalog: Catalog, watchdog: Watchdog) -> Iterator[Measurer]:
         def share() -> int:
             """Equal backlogs in the device's one queue give its jobs equal turns."""
             sharing = sum(other.device == job.device for other in list(self._measurers.values()))
@@ -55,13 +57,13 @@ class RemoteFleet(Fleet):
         def is_busy() -> bool:
             return any(w.busy for w in self.members() if w.device_name == job.device)
 
-        measurer = RemoteMeasurer(self._app, job, catalog, share, is_busy, stopping)
+        measurer = RemoteMeasurer(self._app, job, catalog, share, is_busy, watchdog)
         self._measurers[job.id] = measurer
         try:
             yield measurer
         finally:
             del self._measurers[job.id]
-            measurer.withdraw()
+            measurer.close()
 
     def _take_census(self) -> None:
         with self._app.connection_for_write() as connection:
@@ -77,7 +79,7 @@ class RemoteFleet(Fleet):
                         worker = WorkerModel.model_validate(description)
                         if worker.device_name not in self._devices:
                             self._log.add_device(worker.device.to_device())
-                            self._devices.add(worker.device_name)
+                            self._devices[worker.device_name] = worker.device.to_device()
                         seen[worker.name] = time.monotonic(), worker
                 self._seen = seen
 
@@ -105,15 +107,23 @@ class RemoteFleet(Fleet):
             # Read as JSON whatever it claims to be, so that no other decoder ever runs.
             reply = Reply.model_validate(json.loads(message.body))
             measurer = self._measurers.get(reply.job)
-            return reply, check_reply(
-                reply, measurer.request if measurer else self._log.jobs.get(reply.job)
-            )
+            job = measurer.request if measurer else self._log.jobs.get(reply.job)
+            if job is None:
+                raise ValueError(f"{reply.worker} names no job of this log")
+            return reply, check_reply(reply, job, self._device(job.device))
         except ValidationError as error:
             cause = "{}: {msg}".format(field_name(error.errors()[0]["loc"]), **error.errors()[0])
         except (ValueError, RecursionError) as error:
             cause = str(error)
         logger.warning("dropped a malformed result: %s", cause)
         return None
+
+    def _device(self, name: str) -> Device:
+        if name not in self._devices:
+            self._devices |= {device.name: device for device in self._log.devices()}
+        if name not in self._devices:
+            raise ValueError(f"the log has no sound record of {name}")
+        return self._devices[name]
 
     def _accept(self, replies: list[tuple[Reply, list[Trial]]]) -> None:
         """Results of tasks from before a restart count too, but never past a job's budget."""

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import queue
-import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -13,13 +12,18 @@ from celery import Celery
 from pydantic import BaseModel
 
 from tuner.client import wire
+from tuner.core.device import Device
 from tuner.core.errors import TuningError
 from tuner.core.job import Job
 from tuner.core.space import Config
 from tuner.core.trial import Phase, Trial
 from tuner.measure import rpc
-from tuner.server.fleet import StoppedError
+from tuner.measure.fingerprints import fingerprint_in
+from tuner.measure.local import expected_limit
+from tuner.measure.process import CandidateError, ChildProcess
+from tuner.measure.watchdog import Watchdog
 from tuner.templates.catalog import Catalog
+from tuner.templates.vetting import vet
 
 _WAIT_SECONDS = 0.2
 _BACKLOG = 2  # tasks for each worker: enough to hide a fit of the cost model
@@ -36,10 +40,8 @@ class Reply(BaseModel):
     error: wire.Text = ""
 
 
-def check_reply(reply: Reply, job: Job | None) -> list[Trial]:
+def check_reply(reply: Reply, job: Job, device: Device) -> list[Trial]:
     """Its trials, or `ValueError` unless they are ones that the job could have asked for."""
-    if job is None:
-        raise ValueError(f"{reply.worker} names no job of this log")
     trials = [model.to_trial() for model in reply.trials]
     if not trials and not reply.error:
         raise ValueError(f"{reply.worker} sent neither trials nor an error")
@@ -51,6 +53,8 @@ def check_reply(reply: Reply, job: Job | None) -> list[Trial]:
         identities = ({k: v for k, v in w.items() if k != "name"} for w in job.workloads)
         if not is_own or not is_asked or trial.workload not in identities:
             raise ValueError(f"{reply.worker} sent a trial that job {job.id} did not ask for")
+        if objection := vet(trial, device):
+            raise ValueError(f"{reply.worker} sent a trial that cannot be: {objection.problem}")
     return trials
 
 
@@ -67,7 +71,7 @@ class RemoteMeasurer:
         catalog: Catalog,
         share: Callable[[], int],
         is_busy: Callable[[], bool],
-        stopping: threading.Event,
+        watchdog: Watchdog,
     ) -> None:
         self.request = job
         self.job, self.device, self.cold_cache = job.id, job.device, job.cold_cache
@@ -75,7 +79,8 @@ class RemoteMeasurer:
         self._catalog = catalog
         self._share = share
         self._is_busy = is_busy
-        self._stopping = stopping
+        self._watchdog = watchdog
+        self._generator: ChildProcess | None = None
         self._inbox: queue.SimpleQueue[tuple[Reply, list[Trial]]] = queue.SimpleQueue()
         self._pending: dict[str, tuple[rpc.Task, str]] = {}  # with its Celery id
         self._cutoff: float | None = None
@@ -96,6 +101,17 @@ class RemoteMeasurer:
     def reports(self, catalog: Catalog, configs: Sequence[Config]) -> None:
         return None
 
+    def fingerprint(self, catalog: Catalog, config: Config) -> str | None:
+        """Generating code needs no device, so a child of the server does it."""
+        try:
+            if self._generator is None:
+                self._generator = ChildProcess(self._watchdog)
+                self._generator.open(catalog)
+            return fingerprint_in(self._generator, config, expected_limit(catalog))
+        except CandidateError:
+            self._close_generator()
+            return None
+
     def submit(self, catalog: Catalog, configs: Sequence[Config]) -> None:
         for config in configs:
             identity = _trial_id(self.job, catalog.workload.identity(), config)
@@ -115,7 +131,7 @@ class RemoteMeasurer:
         return None
 
     def compare(self, catalog: Catalog, configs: Sequence[Config], seconds: float) -> list[Trial]:
-        self.withdraw()
+        self._withdraw()
         task = self._task(uuid.uuid4().hex, configs, seconds)
         self._send(task)
         while True:
@@ -129,8 +145,17 @@ class RemoteMeasurer:
     def deliver(self, reply: Reply, trials: list[Trial]) -> None:
         self._inbox.put((reply, trials))
 
-    def withdraw(self) -> None:
-        """Spare the workers the tasks that are still queued."""
+    def close(self) -> None:
+        self._withdraw()
+        self._close_generator()
+
+    def _close_generator(self) -> None:
+        if self._generator:
+            self._generator.close()
+        self._generator = None
+
+    def _withdraw(self) -> None:
+        """Spare the workers the tasks that are still queued, or that are taking long."""
         queued, self._pending = [celery_id for _, celery_id in self._pending.values()], {}
         if queued:
             with suppress(Exception), self._app.connection_for_write() as connection:
@@ -158,8 +183,7 @@ class RemoteMeasurer:
 
     def _receive(self) -> tuple[str | None, list[Trial]]:
         """The next reply's task and trials; or none, after a short wait."""
-        if self._stopping.is_set():
-            raise StoppedError
+        self._watchdog.check()
         try:
             reply, trials = self._inbox.get(timeout=_WAIT_SECONDS)
         except queue.Empty:

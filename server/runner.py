@@ -47,8 +47,11 @@ class Runner:
         }
         chosen: dict[str, list[Any]] = defaultdict(list)
         for row in queue:
+            if (job := self._jobs[row.id]).state.is_final:  # it has just ended, or is damaged
+                self._log.jobs.update(row.id, state=job.state.value, message=job.message)
+                continue
             rivals = chosen[row.device]
-            waits_for = self._fleet.waits_for(self._jobs[row.id])
+            waits_for = self._fleet.waits_for(job)
             if (
                 not waits_for
                 and rivals

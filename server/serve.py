@@ -19,7 +19,9 @@ from tuner.core.errors import TunerError
 from tuner.db.log import Log
 from tuner.measure.lifetime import helper_command
 from tuner.measure.rpc import celery_app, check_broker
+from tuner.runtime.cpu.host import allowed_cpus
 from tuner.runtime.devices import devices
+from tuner.search.cost_model import require_xgboost
 from tuner.server.app import create_app
 from tuner.server.settings import Settings
 
@@ -27,6 +29,10 @@ logger = logging.getLogger("tuner.server")
 
 
 def serve(settings: Settings) -> None:
+    try:
+        require_xgboost()
+    except TunerError as error:  # look-ups and the other strategies do without it
+        logger.warning("%s", error)
     if settings.broker:
         check_broker(celery_app(settings.broker, settings.broker_ca))
     with _listen(settings) as listener, Log(settings.db) as log:
@@ -69,7 +75,8 @@ def _keep_runner(settings: Settings) -> None:
     """The runner dies with this thread. Its secrets go by a pipe, where `ps` cannot show them."""
     orders = json.dumps({"settings": dataclasses.asdict(settings), "holder": uuid.uuid4().hex})
     while True:
-        command = helper_command("tuner.server.runner")
+        # Left to itself it would inherit this thread's CPUs, which OpenMP may have cut to one.
+        command = helper_command("tuner.server.runner", allowed_cpus())
         ended = subprocess.run(command, input=orders, text=True, start_new_session=True)
         logger.error("the job runner ended with status %d; starting it again", ended.returncode)
         time.sleep(1)

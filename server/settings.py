@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from tuner.core.errors import InputError
 
-MAX_BODY_BYTES = 1 << 20
 MAX_TENSOR_BYTES = 1 << 30  # of one workload of a job, all together
 MAX_QUEUED_JOBS = 1000
 _SHORTEST_TOKEN = 16

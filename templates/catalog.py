@@ -7,11 +7,13 @@ from typing import Any
 
 from tuner.codegen.builder import Builder
 from tuner.codegen.program import Program
+from tuner.core.blame import describe_error
 from tuner.core.errors import CompileError, ConfigError, WorkloadError
 from tuner.core.space import Config, Space, UnionSpace
 from tuner.core.target import ResolvedTarget
 from tuner.core.workload import Workload
 from tuner.templates.registry import find_templates
+from tuner.templates.revisions import built_in_code
 from tuner.templates.template import Template
 
 
@@ -72,6 +74,11 @@ class Catalog:
         template = self.templates.get(config["template"])
         return template.version if template else None
 
+    def built_in_code(self, config: Mapping[str, Any]) -> str | None:
+        """The `code` that a trial of a config has today. None where only generating it can tell."""
+        template = self.templates.get(config["template"])
+        return built_in_code(template) if template else ""
+
     def program(self, config: Config, shapes: Workload | None = None) -> Program:
         """A checked config's kernel. `shapes` is this workload with its batch left unknown."""
         template, op = self.templates[config.template], (shapes or self.workload).fields
@@ -89,8 +96,9 @@ class Catalog:
             template.kernel(builder, config)
             return builder.finish()
         except Exception as error:
-            problem = f"{type(error).__name__}: {error}"
-            raise CompileError(f"template {template.name} raised {problem}") from error
+            raise CompileError(
+                f"template {template.name} raised {describe_error(error)}"
+            ) from error
 
 
 def _space(template: Template[Any]) -> Space:

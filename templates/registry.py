@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import Any, TypeVar
 
+from tuner.core.blame import note_plugin
 from tuner.core.errors import InputError
 from tuner.core.plugins import load_installed_plugins
 from tuner.templates.template import Template
@@ -21,6 +22,7 @@ def register_template(template: TemplateClass) -> TemplateClass:
         raise InputError(f"{template.__name__} needs a class attribute `ops`, a list of names")
     if template.name in _templates:
         raise InputError(f"a template named {template.name!r} is already registered")
+    note_plugin(template.__module__)
     _templates[template.name] = template
     return template
 

@@ -31,7 +31,7 @@ class Template(ABC, Generic[OpType]):
     ops: ClassVar[Sequence[str]]
     kind: ClassVar[str] = "cpu"
     version: ClassVar[int] = 1
-    """Raise it when a config's kernel changes, so that old timings are no longer trusted."""
+    """Raise it when a knob changes its meaning: stored schedules are then no longer exact."""
     any_size: ClassVar[bool] = False
     """Whether `kernel` takes first extents from its tensors; `self.op` holds typical ones."""
 

@@ -94,6 +94,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'tuner' has no attribute {name!r}")
+        if _HOMES[name] != "core.errors":
+            import_module("tuner.core.system").require_supported_system()
         value = globals()[name] = getattr(import_module(f"tuner.{_HOMES[name]}"), name)
         return value
 

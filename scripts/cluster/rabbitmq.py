@@ -1,5 +1,6 @@
 """A private RabbitMQ, with a plain port and a TLS one."""
 
+import os
 import secrets
 import shutil
 import subprocess
@@ -75,6 +76,19 @@ class RabbitMq(Program):
         )
         # Erlang's port mapper, which the broker would otherwise start as a daemon and leave behind.
         self._mapper = Program(["epmd"], folder / "epmd.log", texts, lambda: listens(mapper_port))
+        self._environment = os.environ | texts
+
+    def add_virtual_host(self, name: str, default_queue_type: str) -> str:
+        """Returns its URL."""
+        control = Path(str(find_rabbitmq())).with_name("rabbitmqctl")
+        for command in (
+            ["add_vhost", name, "--default-queue-type", default_queue_type],
+            ["set_permissions", "--vhost", name, "tuner", ".*", ".*", ".*"],
+        ):
+            subprocess.run(
+                [control, *command], env=self._environment, check=True, capture_output=True
+            )
+        return f"{self.url}/{name}"
 
     def __enter__(self) -> Self:
         self._mapper.start()

@@ -1,36 +1,30 @@
 """/v1/jobs"""
 
-import asyncio
-import json
 import math
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Header, Path, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
 from tuner.client import wire
-from tuner.core.errors import LogError, WorkloadError, suggest
+from tuner.core.errors import WorkloadError, suggest
 from tuner.core.fields import known
 from tuner.core.job import Job, JobState
 from tuner.core.workload import Workload
+from tuner.db.jobs import QueueFullError
 from tuner.search.budget import DEFAULT_TRIALS
 from tuner.search.result import Result
 from tuner.search.strategies import STRATEGIES
 from tuner.server.context import Context, Cursor, PageSize, Shared, read_workloads, split_page
+from tuner.server.job_events import describe_job
 from tuner.server.problems import AsciiJson, RefusalError
 from tuner.server.settings import MAX_QUEUED_JOBS, MAX_TENSOR_BYTES
 from tuner.templates.catalog import Catalog
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 JobId = Annotated[str, Path(pattern=r"^[\w-]+$", max_length=64)]
-
-_EVENT_SECONDS = 0.25
-_KEEP_ALIVE_POLLS = 40
 
 
 @router.post("", status_code=202, response_model=wire.JobModel)
@@ -40,16 +34,16 @@ def submit(
     idempotency_key: Annotated[str | None, Header(pattern=r"^[ -~]{1,200}$")] = None,
 ) -> Response:
     """Queue a job. The same `Idempotency-Key` with the same request gives the same job."""
-    job, jobs = _new_job(request, context), context.log.jobs
-    stored = jobs.by_key(idempotency_key) if idempotency_key else None
-    if stored is None:
-        if jobs.counts()[JobState.QUEUED] >= MAX_QUEUED_JOBS:
-            raise RefusalError(None, f"{MAX_QUEUED_JOBS} jobs are queued already; try later", 429)
-        stored = jobs.add(job, idempotency_key)
+    job = _new_job(request, context)
+    try:
+        stored = context.log.jobs.add(job, idempotency_key, MAX_QUEUED_JOBS)
+    except QueueFullError:
+        problem = f"{MAX_QUEUED_JOBS} jobs are queued already; try later"
+        raise RefusalError(None, problem, 429) from None
     own = {name: getattr(stored, name) for name in ("id", "state", "message", "results", "created")}
     if replace(job, **own) != stored:
         raise RefusalError("Idempotency-Key", f"was used for another request, job {stored.id}", 409)
-    return AsciiJson(_describe(stored), 202, {"Location": f"/v1/jobs/{stored.id}"})
+    return AsciiJson(describe_job(stored), 202, {"Location": f"/v1/jobs/{stored.id}"})
 
 
 @router.get("", response_model=wire.Jobs)
@@ -58,12 +52,12 @@ def list_jobs(
 ) -> Response:
     """Newest first."""
     jobs, following = split_page(context.log.jobs.page(limit + 1, cursor, state), limit)
-    return AsciiJson({"jobs": list(map(_describe, jobs)), "next": following})
+    return AsciiJson({"jobs": list(map(describe_job, jobs)), "next": following})
 
 
 @router.get("/{id}", response_model=wire.JobModel)
 def get_job(id: JobId, context: Shared) -> Response:
-    return AsciiJson(_describe(_find(context, id)))
+    return AsciiJson(describe_job(_find(context, id)))
 
 
 @router.post("/{id}/cancel", response_model=wire.JobModel)
@@ -90,25 +84,9 @@ def job_trials(
 )
 def events(id: JobId, context: Shared, request: Request) -> Response:
     """Server-sent events: the job, whenever it changes, until it ends."""
-
-    async def changes(job: Job) -> AsyncIterator[str]:
-        sent, quiet = None, 0
-        while not request.app.state.is_stopping():
-            if job != sent:
-                sent, quiet = job, 0
-                yield f"data: {json.dumps(_describe(job))}\n\n"
-            elif (quiet := quiet + 1) % _KEEP_ALIVE_POLLS == 0:
-                yield ": still here\n\n"
-            if job.state.is_final:
-                return
-            await asyncio.sleep(_EVENT_SECONDS)
-            with suppress(LogError):
-                job = await run_in_threadpool(_find, context, id)
-
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(
-        changes(_find(context, id)), headers=headers, media_type="text/event-stream"
-    )
+    stream = request.app.state.job_events.stream(_find(context, id))
+    return StreamingResponse(stream, headers=headers, media_type="text/event-stream")
 
 
 def _new_job(request: wire.JobRequest, context: Context) -> Job:
@@ -146,14 +124,3 @@ def _find(context: Context, id: str) -> Job:
     if job := context.log.jobs.get(id):
         return job
     raise RefusalError(None, f"there is no job {id}", 404)
-
-
-def _describe(job: Job) -> dict[str, Any]:
-    progress = {
-        "trials": sum(result["trials"] for result in job.results),
-        "total": job.trials and job.trials * len(job.results),
-        "seconds": sum(result["seconds"] for result in job.results),
-        "failures": sum((Counter(result["failures"]) for result in job.results), Counter[str]()),
-    }
-    fields = {name: getattr(job, name) for name in wire.JobModel.model_fields if name != "progress"}
-    return fields | {"created": job.created.isoformat(), "progress": progress}

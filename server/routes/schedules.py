@@ -32,6 +32,7 @@ def lookup(request: wire.LookupRequest, context: Shared) -> Response:
             "workload": workloads[number].to_dict(),
             "record": answer.record and vars(answer.record),
             "nearest": list(map(vars, answer.nearest)),
+            "warning": answer.warning,
         }
         schedules.append(schedule.to_dict() | stored)
     return AsciiJson({"schedules": schedules})
@@ -44,9 +45,9 @@ def list_schedules(
     limit: PageSize = 100,
     cursor: Cursor = None,
 ) -> Response:
-    records = context.log.records(op, limit + 1, offset=cursor or 0)
-    following = (cursor or 0) + limit if len(records) > limit else None
-    page = [vars(record) | {"key": record.key} for record in records[:limit]]
+    records, end = context.log.records(op, limit, offset=cursor or 0), (cursor or 0) + limit
+    following = end if end < context.log.count_records(op) else None
+    page = [vars(record) | {"key": record.key} for record in records]
     return AsciiJson({"schedules": page, "next": following})
 
 
@@ -68,8 +69,12 @@ def add_misses(request: wire.LookupRequest, context: Shared) -> wire.Accepted:
 
 @router.get("/misses", response_model=wire.Misses)
 def list_misses(
-    context: Shared, device: Annotated[wire.Name | None, Query()] = None, limit: PageSize = 1000
+    context: Shared,
+    device: Annotated[wire.Name | None, Query()] = None,
+    limit: PageSize = 1000,
+    cursor: Cursor = None,
 ) -> Response:
     """Those not tuned since, the most asked for first."""
-    misses = context.log.misses.untuned(limit, device)
-    return AsciiJson({"misses": [m | {"last_asked": m["last_asked"].isoformat()} for m in misses]})
+    misses, has_more = context.log.misses.page(limit, device, offset=cursor or 0)
+    page = [miss | {"last_asked": miss["last_asked"].isoformat()} for miss in misses]
+    return AsciiJson({"misses": page, "next": (cursor or 0) + limit if has_more else None})

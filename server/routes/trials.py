@@ -6,23 +6,28 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from tuner.client import wire
+from tuner.core.device import Device
 from tuner.core.errors import InputError
 from tuner.core.schedule import key_of
+from tuner.core.target import ResolvedTarget
 from tuner.core.trial import Trial
 from tuner.server.context import Context, Cursor, PageSize, Shared, read_workload, split_page
 from tuner.server.problems import AsciiJson, RefusalError
+from tuner.templates.vetting import vet
 
 router = APIRouter(prefix="/v1/trials", tags=["trials"])
 
 
-@router.post("")
-def add_trials(request: wire.TrialsRequest, context: Shared) -> wire.Accepted:
-    """Add trials that were measured elsewhere. Sending one twice is harmless."""
+@router.post("", response_model_exclude_defaults=True)
+def add_trials(request: wire.TrialsRequest, context: Shared) -> wire.TrialsAccepted:
+    """Add trials that were measured elsewhere. Sending one twice is harmless.
+
+    An invalid config or an impossible time is refused. A trial of a template, or a version of one,
+    that the service lacks is stored as invalidated if its workload has a schedule already.
+    """
     device = request.device.to_device() if request.device else None
-    trials = [
-        _read(context, model, f"trials[{number}]", device.name if device else None)
-        for number, model in enumerate(request.trials)
-    ]
+    read = [_read(context, model, f"trials[{n}]", device) for n, model in enumerate(request.trials)]
+    trials = [trial for trial, _ in read]
     default = next((trial for trial in trials if trial.id == request.default), None)
     keys = set(map(key_of, trials))
     if request.default is not None and (default is None or len(keys) > 1):
@@ -34,7 +39,8 @@ def add_trials(request: wire.TrialsRequest, context: Shared) -> wire.Accepted:
         context.log.settle(trials, default)
     else:
         context.log.add_trials(trials)
-    return wire.Accepted(accepted=len(trials))
+    warnings = dict.fromkeys(warning for _, warning in read if warning)
+    return wire.TrialsAccepted(accepted=len(trials), warnings=list(warnings))
 
 
 @router.post("/invalidate")
@@ -62,13 +68,24 @@ def list_trials(
     return AsciiJson({"trials": [trial.to_dict() for trial in trials], "next": following})
 
 
-def _read(context: Context, model: wire.TrialModel, field: str, new_device: str | None) -> Trial:
+def _read(
+    context: Context, model: wire.TrialModel, field: str, new_device: Device | None
+) -> tuple[Trial, str]:
+    """The trial as it is to be stored, and why it will not count, if it will not."""
     workload = read_workload(model.workload, f"{field}.workload")
     if workload.is_dynamic:
         raise RefusalError(f"{field}.workload", "a trial's sizes must all be known")
-    device = (
-        new_device
-        if model.device == new_device
-        else context.device(model.device, f"{field}.device").name
-    )
-    return replace(model.to_trial(), workload=workload.identity(), device=device)
+    if new_device and model.device == new_device.name:
+        device = new_device
+    else:
+        device = context.device(model.device, f"{field}.device")
+    trial = replace(model.to_trial(), workload=workload.identity(), device=device.name)
+    if trial.invalidated or not (objection := vet(trial, device)):
+        return trial, ""
+    if objection.is_false:
+        raise RefusalError(f"{field}.{objection.field}", objection.problem)
+    (held,) = context.log.find([workload], ResolvedTarget(device, trial.threads))
+    if held.record is None or vet(held.record, device):
+        return trial, ""
+    warning = f"trials of {workload} cannot replace its schedule: {objection.problem}"
+    return replace(trial, invalidated=True, message=trial.message or objection.problem), warning

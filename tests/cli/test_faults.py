@@ -98,7 +98,7 @@ def test_full_disk_ends_tuning_with_one_line_and_keeps_the_log_whole(db):
 
 
 def test_full_disk_leaves_the_previous_export(db, tmp_path):
-    shutil.copy(ROOT / "tests" / "db" / "logs" / "0003.sqlite", db)
+    shutil.copy(ROOT / "tests" / "db" / "logs" / "0004.sqlite", db)
     (path := tmp_path / "log.csv").write_text("earlier")
     assert_refused(run_tuner("log", "export", path, preexec_fn=files_up_to(1024)), "cannot write")
     assert (path.read_text(), sorted(tmp_path.iterdir())) == ("earlier", [path, db])
@@ -106,7 +106,7 @@ def test_full_disk_leaves_the_previous_export(db, tmp_path):
         assert_refused(run_tuner("log", "list", "--json", stdout=full), "No space left")
 
 
-@pytest.mark.parametrize("revision", ["0001", "0003"])
+@pytest.mark.parametrize("revision", ["0001", "0004"])
 def test_read_only_log_answers_and_refuses_tuning(db, revision):
     shutil.copy(original := ROOT / "tests" / "db" / "logs" / f"{revision}.sqlite", db)
     db.chmod(0o444)

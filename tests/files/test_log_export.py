@@ -148,7 +148,7 @@ def test_invalidation_travels_with_an_export(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "newer tuner"),
+        ({"format": 3}, "newer tuner"),
         ({"threads": 0}, "threads: "),
         ({"mesage": ""}, "did you mean 'message'"),
         ({"device": "other"}, "device: its hardware is named"),
@@ -191,7 +191,7 @@ def test_commands_pipe_one_log_into_another_and_prune_it(source, tmp_path):
     assert tuner.Log().records() == source.records()
 
 
-@pytest.mark.parametrize("name", ["export-1.jsonl", "export-1.csv"])
+@pytest.mark.parametrize("name", [f"export-{n}.{k}" for n in (1, 2) for k in ("jsonl", "csv")])
 def test_export_of_each_format_version_is_imported(name):
     tuner.import_log(ROOT / "tests" / "files" / name, db=(log := tuner.Log()))
     assert contents(log)[2][0].settled

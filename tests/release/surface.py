@@ -96,7 +96,7 @@ def commands(command=None, path="tuner"):
 
 def routes():
     """As the OpenAPI description has them."""
-    spec, surface = create_app(Settings(db="unused"), None).openapi(), {}
+    spec, surface = create_app(Settings(db="unused"), tuner.Log()).openapi(), {}
 
     def add_fields(place, schema, is_request):
         if "$ref" in schema:

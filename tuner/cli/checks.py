@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 import tuner
 from tuner.cli import output
 from tuner.codegen.machine_code import COMPILER_VERSION
+from tuner.core.blame import describe_error
 from tuner.core.extras import require_extra
 from tuner.db.database import is_writable
 from tuner.logs import open_log
@@ -20,6 +21,7 @@ from tuner.runtime.cpu.host import usable_cores
 from tuner.runtime.cpu.module import NO_OPENMP
 from tuner.runtime.cpu.openmp import openmp_symbols
 from tuner.runtime.cuda.gpu import gpu_number, gpus
+from tuner.search.cost_model import require_xgboost
 
 Checks = dict[str, Callable[[], str]]
 
@@ -54,13 +56,11 @@ def _try(part: str, check: Callable[[], str], otherwise: Literal["missing", "bro
     try:
         return Finding(part, "ok", check())
     except Exception as error:  # a damaged installation can raise anything
-        kind = "" if isinstance(error, tuner.TunerError) else f"{type(error).__name__}: "
-        return Finding(part, otherwise, kind + " ".join(str(error).split()))
+        return Finding(part, otherwise, describe_error(error))
 
 
 def _versions() -> str:
-    import xgboost
-
+    xgboost = require_xgboost()
     python, model = f"Python {platform.python_version()}", f"XGBoost {xgboost.__version__}"
     return ", ".join([tuner.__version__, python, COMPILER_VERSION, model])
 
@@ -68,7 +68,8 @@ def _versions() -> str:
 def _tune(device: str) -> str:
     workload = tuner.Workload("dense", m=64, n=64, k=64)
     with tempfile.TemporaryDirectory() as folder:
-        result = tuner.tune(workload, tuner.Target(device, 1), trials=1, db=Path(folder) / "log.db")
+        target, db = tuner.Target(device, 1), Path(folder) / "log.db"
+        result = tuner.tune(workload, target, trials=1, strategy="grid", db=db)
     timed = f"built, checked and timed a kernel ({output.latency(result.latency)})"
     return f"{result.target.device.name}: {timed}"
 

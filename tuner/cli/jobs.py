@@ -70,6 +70,7 @@ def submit(
     detach: bool,
     json: bool,
 ) -> None:
+    from tuner.client.wire import batches
     from tuner.runtime.devices import resolve
 
     client, name = _client(server), target.device
@@ -79,13 +80,18 @@ def submit(
     elif str(name).partition(":")[0] == "cuda":
         with suppress(tuner.TargetError):
             name = resolve(name).device.name
-    descriptions = [workload.to_dict() for workload in workloads]
-    job = client.submit(workloads=descriptions, target=name, threads=target.threads, **search)
-    if detach:
-        print(job.model_dump_json(indent=2) if json else job.id)
-        return
-    print(f"job {job.id}; it goes on if you stop watching", file=sys.stderr)
-    _follow(client, job, json)
+    jobs = []
+    # More workloads than one job may have make several, which share the time by their sizes.
+    for batch in batches([workload.to_dict() for workload in workloads]):
+        limit = search["time_limit"] and search["time_limit"] * len(batch) / len(workloads)
+        request = search | {"time_limit": limit, "target": name, "threads": target.threads}
+        jobs.append(job := client.submit(workloads=batch, **request))
+        if detach:
+            print(job.model_dump_json(indent=2) if json else job.id)
+        else:
+            print(f"job {job.id}; it goes on if you stop watching", file=sys.stderr)
+    for job in () if detach else jobs:
+        _follow(client, job, json)
 
 
 def _client(server: str) -> "JobClient":
@@ -107,6 +113,8 @@ def _follow(client: "JobClient", job: "JobModel", json: bool) -> None:
         _print([job], json, single=True) if json else _print_results(job)
     if job.state != "done":
         raise tuner.TuningError(f"job {job.id} {job.state}: {job.message}".removesuffix(": "))
+    if job.message:
+        print(f"warning: {job.message}", file=sys.stderr)
 
 
 def _print_results(job: "JobModel") -> None:

@@ -54,6 +54,7 @@ def export(
 @app.command("import")
 def import_log(
     file: Annotated[str, typer.Argument(metavar="FILE", help="`-` is standard input.")],
+    plugin: options.Plugins = None,
     db: options.Db = None,
     json: options.Json = False,
 ) -> None:

@@ -10,7 +10,9 @@ import typer
 
 import tuner
 from tuner.cli import best, build, devices, doctor, jobs, log, serve, show, tune, worker
+from tuner.core.blame import describe_error, users_line
 from tuner.core.errors import InputError, TunerError
+from tuner.core.system import require_supported_system
 
 app = typer.Typer(
     help="Find the fastest kernel for a workload, log it, and look it up at build time.",
@@ -43,7 +45,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    pass
+    require_supported_system()
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
@@ -73,3 +75,8 @@ def main() -> None:
     except TunerError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except Exception as error:
+        if not users_line(error):  # a fault of tuner's own is worth its traceback
+            raise
+        print(f"error: a plug-in raised {describe_error(error)}", file=sys.stderr)
+        sys.exit(1)

@@ -59,6 +59,7 @@ class Progress:
         due = [current] if waited > _LINE_SECONDS and not note else []
         for result in (results[i] for i in [i for i in changed if states[i] == "done"] or due):
             counts = f"{result['trials']} trials, {_failures(result) or 'no failures'}"
+            counts = result.get("note") or counts
             line = (
                 f"{label(result['workload'])}: best {output.latency(result['latency'])}, {counts}"
             )
@@ -119,7 +120,9 @@ def print_summary(results: Results, footer: str) -> None:
         output.print_table(
             ["workload", ">default", ">tuned", ">gain", ">GFLOP/s", ">trials", "failures"], rows
         )
-        output.console().print(output.plain(footer), soft_wrap=True)
+        notes = (f"{label(r['workload'])}: {r['note']}" for r in results if r.get("note"))
+        for line in (*notes, footer):
+            output.console().print(output.plain(line), soft_wrap=True)
 
 
 def label(workload: Mapping[str, Any]) -> str:

@@ -1,8 +1,10 @@
 """The service's log, as a `Store`."""
 
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -10,7 +12,7 @@ from tuner.client import wire
 from tuner.client.cache import Cache
 from tuner.client.http import Service
 from tuner.core.device import Device
-from tuner.core.errors import ServiceDownError
+from tuner.core.errors import ServiceDownError, TunerWarning
 from tuner.core.schedule import Record, key_for
 from tuner.core.store import Answer
 from tuner.core.target import ResolvedTarget
@@ -80,29 +82,27 @@ class RemoteLog:
 
     def find(self, workloads: Sequence[Workload], target: ResolvedTarget) -> list[Answer]:
         keys = [key_for(workload, target) for workload in workloads]
-        request = _targeted([workload.identity() for workload in workloads], target)
         try:
-            answer = self._unless_down(
-                self._service.post, wire.Schedules, "/v1/schedules/lookup", request
-            )
+            answers = [
+                self._unless_down(self._service.post, wire.Schedules, "/v1/schedules/lookup", body)
+                for body in _requests(workloads, target)
+            ]
         except ServiceDownError as error:
             cached = (self._cache.get(wire.RecordModel, key) for key in keys)
             return [Answer(_record(model), outage=str(error)) for model in cached]
-        for key, schedule in zip(keys, answer.schedules, strict=True):
+        schedules = [schedule for answer in answers for schedule in answer.schedules]
+        for key, schedule in zip(keys, schedules, strict=True):
             self._cache.put(key, schedule.record)
-        return [
-            Answer(_record(s.record), s.reason, tuple(near.to_record() for near in s.nearest))
-            for s in answer.schedules
-        ]
+        return list(map(_answer, schedules))
 
     def add_misses(self, workloads: Sequence[Workload], target: ResolvedTarget) -> None:
-        request = _targeted([workload.identity() for workload in workloads], target)
         with suppress(ServiceDownError):  # the look-up has said so already
-            self._unless_down(self._service.post, wire.Accepted, "/v1/misses", request)
+            for body in _requests(workloads, target):
+                self._unless_down(self._service.post, wire.Accepted, "/v1/misses", body)
 
     def missed(self, device: str) -> list[tuple[dict[str, Any], int]]:
-        answer = self._service.get(wire.Misses, "/v1/misses", device=device)
-        return [(miss.workload, miss.threads) for miss in answer.misses]
+        pages = self._service.pages(wire.Misses, "/v1/misses", device=device)
+        return [(miss.workload, miss.threads) for page in pages for miss in page.misses]
 
     def _unless_down(self, request: Any, *arguments: Any) -> Any:
         until, message = _outages.get(self.location, (0.0, ""))
@@ -115,7 +115,9 @@ class RemoteLog:
             raise
 
     def _write(self, body: dict[str, Any]) -> None:
-        self._patiently(lambda: self._service.post(wire.Accepted, "/v1/trials", body))
+        post = partial(self._service.post, wire.TrialsAccepted, "/v1/trials", body)
+        for warning in self._patiently(post).warnings:
+            warnings.warn(f"{self.location}: {warning}", TunerWarning, stacklevel=1)
 
     def _patiently(self, request: Callable[[], Result]) -> Result:
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -127,13 +129,15 @@ class RemoteLog:
                     raise
 
 
-def _targeted(workloads: list[dict[str, Any]], target: ResolvedTarget) -> dict[str, Any]:
-    return {
-        "workloads": workloads,
-        "target": target.device.name,
-        "device": target.device.to_dict(),
-        "threads": target.threads,
-    }
+def _requests(workloads: Sequence[Workload], target: ResolvedTarget) -> Iterator[dict[str, Any]]:
+    where = {"target": target.device.name, "device": target.device.to_dict()}
+    for batch in wire.batches([workload.identity() for workload in workloads]):
+        yield {"workloads": batch, "threads": target.threads, **where}
+
+
+def _answer(schedule: wire.ScheduleModel) -> Answer:
+    nearest = tuple(near.to_record() for near in schedule.nearest)
+    return Answer(_record(schedule.record), schedule.reason, nearest, warning=schedule.warning)
 
 
 def _record(model: wire.RecordModel | None) -> Record | None:

@@ -1,5 +1,7 @@
 """The JSON that the service takes and gives. Requests refuse unknown fields; answers may grow."""
 
+import json
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
@@ -25,6 +27,23 @@ MAX_WORKLOADS = 1000  # in one request
 MAX_TRIALS = 100_000  # for one workload
 MAX_LABEL = 200  # characters
 MAX_SECONDS = 7 * 24 * 3600
+MAX_BODY_BYTES = 1 << 20
+_BATCH_BYTES = MAX_BODY_BYTES - 4096  # leaves room for the rest of a request
+
+
+def batches(workloads: Sequence[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    """Runs of workloads that one request can carry. Each typical size counts as one."""
+    batch: list[dict[str, Any]] = []
+    count = size = 0
+    for workload in workloads:
+        own_count, own_size = len(workload.get("sizes", [1])), len(json.dumps(workload)) + 2
+        if batch and (count + own_count > MAX_WORKLOADS or size + own_size > _BATCH_BYTES):
+            yield batch
+            batch, count, size = [], 0, 0
+        batch.append(workload)
+        count, size = count + own_count, size + own_size
+    if batch:
+        yield batch
 
 
 def storable(text: str) -> str:
@@ -124,6 +143,7 @@ class TrialModel(BaseModel):
     job: Identifier = ""
     worker: Text = ""
     template_version: Count
+    code: Identifier = ""
     compiler_version: Text = ""
     driver_version: Text = ""
     created: AwareDatetime
@@ -207,6 +227,7 @@ class ScheduleModel(BaseModel):
     record: RecordModel | None = Field(description="As stored, for clients with other templates.")
     origin: RecordModel | None = Field(None, description="Of a transferred config.")
     nearest: list[RecordModel] = Field([], description="Where there is no record: the likest.")
+    warning: str = Field("", description="What is wrong with the log's row for this workload.")
 
 
 class Schedules(BaseModel):
@@ -225,6 +246,7 @@ class ResultModel(BaseModel):
     failures: dict[str, int]
     seconds: float
     curve: list[tuple[int, float]] = Field(description="Each new best: trials so far, and latency.")
+    note: str = Field("", description="What is unusual about how it ended.")
 
 
 class ProgressModel(BaseModel):
@@ -290,7 +312,7 @@ class InsightModel(BaseModel):
     correlation: float | None = Field(description="Of their ranks.")
 
 
-class Misses(BaseModel):
+class Misses(Paged):
     misses: list[MissModel]
 
 
@@ -309,3 +331,7 @@ class Problem(BaseModel):
 
 class Accepted(BaseModel):
     accepted: int
+
+
+class TrialsAccepted(Accepted):
+    warnings: list[str] = Field([], description="Why some of them will not count.")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from tuner.core.errors import ConfigError, LogError, NoScheduleError, ServiceDownError, TunerWarning
+from tuner.core.forks import delaying_forks
 from tuner.core.schedule import Record, Schedule
 from tuner.core.store import Answer, Store
 from tuner.core.target import TargetLike
@@ -16,6 +17,7 @@ from tuner.templates.catalog import Catalog
 from tuner.templates.transfer import transfer
 
 
+@delaying_forks()
 def best(
     workload: WorkloadLike,
     target: TargetLike = "cpu",
@@ -44,6 +46,8 @@ def look_up(
     schedules = []
     for catalog, answer in zip(catalogs, answers, strict=True):
         schedule = choose(catalog, answer)
+        if answer.warning:
+            warnings.warn(f"{catalog.workload}: {answer.warning}", TunerWarning, stacklevel=3)
         if answer.outage:
             if strict:
                 raise ServiceDownError(f"{answer.outage}, and strict accepts no substitute")

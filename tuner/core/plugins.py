@@ -7,6 +7,7 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
+from tuner.core.blame import describe_error, note_plugin
 from tuner.core.errors import InputError, TunerWarning
 
 ENTRY_POINTS = "tuner.plugins"
@@ -21,10 +22,11 @@ def load_plugin(name: str | os.PathLike[str]) -> None:
             sys.path.append(str(path.parent))  # where measuring processes will look too
     elif name.endswith(".py"):
         raise InputError(f"cannot load the plug-in {name}: there is no such file")
+    note_plugin(module_name := path.stem if is_file else name)
     try:
-        module = import_module(path.stem if is_file else name)
+        module = import_module(module_name)
     except Exception as error:
-        raise InputError(f"cannot load the plug-in {name}: {_cause(error)}") from error
+        raise InputError(f"cannot load the plug-in {name}: {describe_error(error)}") from error
     if name.endswith(".py") and not path.samefile(getattr(module, "__file__", None) or os.devnull):
         raise InputError(f"cannot load the plug-in {name}: another module is named {path.stem}")
 
@@ -35,12 +37,9 @@ def load_installed_plugins() -> None:
     from importlib.metadata import entry_points
 
     for entry in entry_points(group=ENTRY_POINTS):
+        note_plugin(entry.module)
         try:
             import_module(entry.module)
         except Exception as error:
-            problem = f"cannot load the plug-in {entry.name}: {_cause(error)}"
+            problem = f"cannot load the plug-in {entry.name}: {describe_error(error)}"
             warnings.warn(problem, TunerWarning, stacklevel=2)
-
-
-def _cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"

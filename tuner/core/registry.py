@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TypeVar
 
+from tuner.core.blame import note_plugin
 from tuner.core.errors import InputError, WorkloadError, suggest
 from tuner.core.op import Op
 from tuner.core.plugins import load_installed_plugins
@@ -23,6 +24,7 @@ def register_op(op: OpClass) -> OpClass:
     definition: type[Op] = op
     if reserved := _RESERVED_FIELDS.intersection(definition.model_fields):
         raise InputError(f"op {op.name!r} may not have a field named {min(reserved)!r}")
+    note_plugin(op.__module__)
     _ops[op.name] = op
     return op
 

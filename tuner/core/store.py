@@ -19,6 +19,7 @@ class Answer:
     miss: str = ""
     nearest: tuple[Record, ...] = ()
     outage: str = ""  # why the log could not be asked; the record is then a cached one
+    warning: str = ""  # what is wrong with the log's row for this workload
 
 
 @runtime_checkable

@@ -49,6 +49,7 @@ class Trial:
     job: str = ""
     worker: str = ""
     template_version: int
+    code: str = ""  # tells the code that it measured from other states of the same template
     compiler_version: str = ""
     driver_version: str = ""
     created: datetime = field(default_factory=lambda: datetime.now(UTC))

@@ -3,17 +3,22 @@
 import csv
 import json
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
 
 from tuner.core.device import Device
-from tuner.core.errors import InputError, suggest
+from tuner.core.errors import InputError, TunerWarning, suggest
+from tuner.core.schedule import Record, key_of
 from tuner.core.store import Store
+from tuner.core.workload import spell
 from tuner.db.merge import Arrival, Merged
 from tuner.files.log_rows import COLUMNS, as_cells, as_row, read_row
 from tuner.files.records import is_table, json_row, json_values, table_rows
 from tuner.logs import LogLike, open_log, open_sql_log
+from tuner.templates.vetting import vet
 from tuner.text_files import FilePath, read_lines, writing
 
 _FORMATS = ("jsonl", "csv")
@@ -41,10 +46,23 @@ def export_log(file: FilePath | TextIO, *, db: LogLike = None, format: str | Non
 def import_log(file: FilePath, *, db: LogLike = None) -> Merged:
     """Merge an export into a SQL log: all of it, or after an error none."""
     with open_sql_log(db, "import") as log:
-        merged = log.merge(_arrivals(file))
+        held = {record.key: record for record in log.records()}
+        merged = log.merge(_vetted(arrival, held) for arrival in _arrivals(file))
     if not merged.new + merged.known:
         raise InputError(f"{file} holds no trials")
     return merged
+
+
+def _vetted(arrival: Arrival, held: Mapping[str, Record]) -> Arrival:
+    """A trial that the templates here cannot vouch for does not take a schedule that they can."""
+    trial, record = arrival.trial, held.get(key_of(arrival.trial))
+    objection = vet(trial, arrival.device) if record and not trial.invalidated else None
+    if not objection or not record or vet(record, arrival.device):
+        return arrival
+    if arrival.best:
+        problem = f"trial {trial.id} does not replace the schedule of {spell(trial.workload)}"
+        warnings.warn(f"{problem}: {objection.problem}", TunerWarning, stacklevel=2)
+    return Arrival(replace(trial, invalidated=objection.is_false), arrival.device)
 
 
 def _rows(log: Store) -> Iterator[dict[str, Any]]:
@@ -54,7 +72,8 @@ def _rows(log: Store) -> Iterator[dict[str, Any]]:
     for trial in log.all_trials():
         if trial.device not in devices:
             devices = {device.name: device for device in log.devices()}
-        yield as_row(trial, devices[trial.device], records.get(trial.id))
+        if trial.device in devices:  # or else its record is damaged, which has been said
+            yield as_row(trial, devices[trial.device], records.get(trial.id))
 
 
 def _write(rows: Iterator[dict[str, Any]], file: TextIO, format: str) -> int:

@@ -11,14 +11,13 @@ from pydantic import AfterValidator, ConfigDict, ValidationError
 from tuner.client import wire
 from tuner.core.device import Device
 from tuner.core.errors import InputError, WorkloadError, suggest
-from tuner.core.registry import find_op
 from tuner.core.schedule import Record
 from tuner.core.trial import Status, Trial
-from tuner.core.workload import Workload
+from tuner.core.workload import identity_of
 from tuner.db.merge import Arrival
 from tuner.files.records import Row, field_name, json_row, json_values
 
-VERSION = 1
+VERSION = 2
 
 _LONGEST_MESSAGE = 30_000  # a spreadsheet's cell holds little more
 
@@ -107,14 +106,4 @@ def _read_cell(place: str, name: str, cell: str) -> Any:
 
 @lru_cache(maxsize=1024)
 def _identity(text: str) -> dict[str, Any]:
-    """That of a plug-in's op, which is not loaded here, is taken as it is."""
-    workload: dict[str, Any] = json.loads(text)
-    if not isinstance(op := workload.get("op"), str) or not op.isprintable() or len(op) > 200:
-        raise WorkloadError("op", "must name an op")
-    try:
-        find_op(op)
-    except WorkloadError:
-        return workload
-    if (known := Workload.from_dict(workload)).is_dynamic:
-        raise WorkloadError("sizes", "a trial's sizes must all be known")
-    return known.identity()
+    return identity_of(json.loads(text))

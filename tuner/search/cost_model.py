@@ -1,9 +1,12 @@
 """The XGBoost model of how fast a config is, and what it is taught."""
 
 from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 
+from tuner.core.errors import TunerError
 from tuner.core.op import Array
 
 _SETTINGS = {
@@ -37,6 +40,16 @@ def rank_correlation(a: Array, b: Array) -> float:
     return float(ranks[0] @ ranks[1] / (np.linalg.norm(ranks[0]) * np.linalg.norm(ranks[1]) or 1))
 
 
+def require_xgboost() -> Any:
+    """Import it only now: that is slow, and other strategies do without it."""
+    try:
+        return import_module("xgboost")
+    except Exception as error:  # it has its own kinds, for a library that does not load
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        advice = "reinstall it, or tune with the strategy `random`"
+        raise TunerError(f"XGBoost cannot be imported ({cause}); {advice}") from None
+
+
 class CostModel:
     def __init__(
         self,
@@ -47,8 +60,7 @@ class CostModel:
         depth: int = 4,
         weights: Array | None = None,
     ) -> None:
-        import xgboost  # slow to import, and other strategies do without it
-
+        xgboost = require_xgboost()
         data = xgboost.DMatrix(table, label=labels, weight=weights, nthread=1)
         self._columns = table.shape[1]
         self._booster = xgboost.Booster(_SETTINGS | {"seed": seed, "max_depth": depth}, [data])

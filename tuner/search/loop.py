@@ -7,16 +7,17 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from tuner.core.errors import TuningError
-from tuner.core.schedule import key_for
+from tuner.core.schedule import key_for, key_of
 from tuner.core.space import Config, config_key
 from tuner.core.store import Store
 from tuner.core.trial import Phase, Trial
 from tuner.measure.measurer import Measurer
+from tuner.measure.watchdog import OutOfTimeError
 from tuner.search import memory
 from tuner.search.budget import Budget
 from tuner.search.drift import Drift, Timing
 from tuner.search.history import Report
-from tuner.search.result import Result, State
+from tuner.search.result import NO_TRIAL, Result, State
 from tuner.search.search import Search
 from tuner.templates.catalog import Catalog
 
@@ -26,6 +27,8 @@ _CUTOFF = 1.3  # times the best, past which a candidate gets no more samples
 _HOPELESS = 8  # failures with no success
 _THINKING_SHARE = 0.12  # of the time; past it, each fit of the models must serve more trials
 _LARGEST_BATCH = 128  # reached only by a large fleet
+_RECALL_SHARE = 0.5  # of a first stretch, at most, to see which of a plug-in's trials still hold
+_NO_FINAL = "the time limit ran out before its final round"
 
 
 @dataclass(frozen=True)
@@ -76,47 +79,64 @@ class TuningLoop:
         return self._final_seconds + (self._finalists + 2) * self._trial_seconds
 
     def run(self, budget: Budget, is_last: Callable[[], bool] = lambda: True) -> None:
-        """One stretch, and then the final round if it `is_last`."""
+        """One stretch, and then the final round if it `is_last`. Out of time, the loop ends."""
         self._started = time.monotonic() - self.result.seconds
-        if not self._catalog.workload.is_empty:
-            with self._measuring(self._catalog) as self._measurer:
-                if not self._favourites:
-                    self._begin()
-                self._enter("searching")
-                self._explore(budget, closes=is_last)
-                if not is_last():
-                    self._drain()
-                    return self._enter("paused")
-                self._enter("comparing")
-                self._settle()
-        return self._enter("done")
+        try:
+            has_ended = self._catalog.workload.is_empty or self._stretch(budget, is_last)
+        except OutOfTimeError:
+            has_ended = True
+            self.result.note = _NO_FINAL if self.result.best else NO_TRIAL
+        finally:
+            self.result.seconds = time.monotonic() - self._started
+        self._enter("done" if has_ended else "paused")
 
-    def _begin(self) -> None:
+    def _stretch(self, budget: Budget, is_last: Callable[[], bool]) -> bool:
+        """Returns whether it has held the final round."""
+        with self._measuring(self._catalog) as self._measurer:
+            if not self._favourites:
+                self._begin(budget)
+            self._enter("searching")
+            self._explore(budget, closes=is_last)
+            if not is_last():
+                self._drain()
+                return False
+            self._enter("comparing")
+            self._settle()
+            return True
+
+    def _begin(self, budget: Budget) -> None:
         catalog = self._catalog
         (answer,) = self._log.find([catalog.workload], catalog.target)
         self._favourites = _distinct(memory.favourites(catalog, answer))
+        if answer.record:
+            self.result.default_latency = answer.record.default_latency
         for results, space in memory.related(self._log, catalog, answer):
             self._search.learn(results, space)
-        earlier = self._recall()
-        self._search.learn([(trial.config, trial.latency) for trial in earlier])
-        self._doubted = sorted((t for t in earlier if t.latency), key=lambda t: t.latency or 0.0)
+        hints = self._recall(_RECALL_SHARE * budget.seconds_left)
+        self._search.learn([(trial.config, trial.latency) for trial in hints if trial.latency])
+        self._doubted = sorted((t for t in hints if t.latency), key=lambda t: t.latency or 0.0)
         self._proposed = [c for c in self._favourites if c not in self._search.history]
         for config in self._proposed:
             self._search.history.reserve(config)
 
-    def _recall(self) -> list[Trial]:
-        """Tell the search what the log knows. Returns the trials that `remeasure` sets aside."""
-        catalog, measurer, aside = self._catalog, self._measurer, {}
+    def _recall(self, seconds: float) -> list[Trial]:
+        """Tell the search what the log knows. Returns the trials whose times are only hints:
+        those of code that has changed since, or with `remeasure` all of other jobs."""
+        catalog, measurer, hints = self._catalog, self._measurer, {}
         logged = self._log.trials(key_for(catalog.workload, catalog.target))
+        is_current = memory.code_checker(catalog, measurer, logged, seconds)
         for trial in memory.comparable(logged, catalog, measurer.cold_cache):
-            if self._remeasure and trial.job != measurer.job:
-                aside[config_key(trial.config)] = trial
-            else:
+            if trial.job == measurer.job or (not self._remeasure and is_current(trial)):
                 self._tell(trial)
+            else:
+                hints[config_key(trial.config)] = trial
+        self._count_own(logged)
+        return list(hints.values())
+
+    def _count_own(self, logged: Sequence[Trial]) -> None:
         for trial in logged:
-            if trial.job == measurer.job and trial.phase != Phase.FINAL:
+            if trial.job == self._measurer.job and trial.phase != Phase.FINAL:
                 self._count(trial)
-        return list(aside.values())
 
     def _explore(self, budget: Budget, closes: Callable[[], bool]) -> None:
         result, measurer = self.result, self._measurer
@@ -129,6 +149,9 @@ class TuningLoop:
                 measurer.submit(self._catalog, self._next(room))
             if not measurer.pending:
                 self.is_exhausted = True
+                if not result.trials:
+                    failed = sum(seconds is None for _, seconds in self._search.history.results)
+                    result.note = f"earlier runs have tried every config; {failed} failed"
                 return
             if trial := self._collect():
                 # The first trial also pays for the reference, and a failure for a new process.
@@ -187,7 +210,7 @@ class TuningLoop:
         if trial.id not in self._counted:
             self._counted.add(trial.id)
             self.result.count(trial)
-            if trial.config == self._catalog.default:
+            if trial.config == self._catalog.default and trial.latency:
                 self.result.default_latency = trial.latency
             if trial.latency is None:
                 self._first_failure = self._first_failure or trial
@@ -216,8 +239,8 @@ class TuningLoop:
         seconds = self._final_seconds if len(finalists) > 1 else 1e-3
         finals = self._measurer.compare(self._catalog, finalists, seconds)
         self._log.settle(finals, default=finals[0])
-        if self._measurer.logs_trials:
-            self._recall()  # to count those that were under way when time ran out
+        if self._measurer.logs_trials:  # some were still under way when time ran out
+            self._count_own(self._log.trials(key_of(finals[0])))
         verified = [trial for trial in finals if trial.latency is not None]
         if not verified:
             self._first_failure = finals[0]

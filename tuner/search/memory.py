@@ -1,19 +1,22 @@
 """What the log already knows that bears on tuning one workload."""
 
-from collections.abc import Iterator
+import math
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from tuner.core.errors import ConfigError
-from tuner.core.space import Config, Space
+from tuner.core.space import Config, Space, config_key
 from tuner.core.store import Answer, Store
 from tuner.core.trial import Cold, Phase, Status, Trial
+from tuner.measure.measurer import Measurer
 from tuner.templates.catalog import Catalog
 from tuner.templates.transfer import catalog_of, transfer
 
 
 def comparable(trials: list[Trial], catalog: Catalog, cold_cache: Cold) -> Iterator[Trial]:
-    """Those of a workload's trials whose outcome still holds, with their configs canonical."""
+    """A workload's valid trials for today's knobs and this cache mode, with canonical configs."""
     for trial in trials:
         # A finalist has run in time before, so its time-out was the machine's doing.
         is_mishap = trial.phase == Phase.FINAL and trial.status == Status.TIMEOUT
@@ -21,6 +24,33 @@ def comparable(trials: list[Trial], catalog: Catalog, cold_cache: Cold) -> Itera
         if is_current and trial.cold_cache == cold_cache and not (is_mishap or trial.invalidated):
             with suppress(ConfigError):
                 yield replace(trial, config=catalog.check(trial.config))
+
+
+def code_checker(
+    catalog: Catalog, measurer: Measurer, trials: Sequence[Trial], seconds: float
+) -> Callable[[Trial], bool]:
+    """A test of whether one of a workload's `trials` measured the code that it has today.
+
+    A plug-in's code is generated again to see, for so many `seconds`. The rest counts as changed.
+    """
+    # Where nothing worked, the fault may have been the reference's, the machine's or a time-out's.
+    fruitful_jobs = {trial.job for trial in trials if trial.latency}
+    codes: dict[Hashable, str | None] = {}
+    deadline = math.inf
+
+    def is_current(trial: Trial) -> bool:
+        nonlocal deadline
+        if trial.job not in fruitful_jobs:
+            return False
+        if (code := catalog.built_in_code(trial.config)) is not None:
+            return trial.code == code
+        key = config_key(trial.config)
+        if trial.code and key not in codes and time.monotonic() < deadline:
+            codes[key] = measurer.fingerprint(catalog, trial.config)
+            deadline = min(deadline, time.monotonic() + seconds)  # the first also starts a process
+        return trial.code == codes.get(key)
+
+    return is_current
 
 
 def favourites(catalog: Catalog, answer: Answer) -> list[Config]:
@@ -39,7 +69,7 @@ def related(
     devices = {device.name: device for device in log.devices()} if answer.nearest else {}
     for record in answer.nearest:
         origin = catalog_of(record, catalog, devices.get(record.device))
-        if origin and origin.templates.keys() & catalog.templates.keys():
-            trials = log.trials(record.key)
+        is_related = origin and origin.templates.keys() & catalog.templates.keys()
+        if origin and is_related and (trials := log.trials(record.key)):
             usable = comparable(trials, origin, cold_cache=trials[-1].cold_cache)
             yield [(t.config, t.latency) for t in usable if t.phase != Phase.FINAL], origin.space

@@ -1,15 +1,18 @@
 """What tuning one workload has found: so far while it runs, and in the end."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from tuner.core.errors import TuningError
 from tuner.core.space import Config
 from tuner.core.target import ResolvedTarget
 from tuner.core.trial import Status, Trial
-from tuner.core.workload import Workload
+from tuner.core.workload import Workload, spell
 
 State = Literal["waiting", "searching", "paused", "comparing", "done"]
+NO_TRIAL = "the time limit ran out before any kernel was checked"
 
 
 @dataclass
@@ -27,6 +30,7 @@ class Result:
     seconds: float = 0.0
     thinking_seconds: float = 0.0  # of those, in the models and their proposals
     curve: list[tuple[int, float]] = field(default_factory=list)  # each new best: (trials, latency)
+    note: str = ""  # what is unusual about how it ended
 
     def count(self, trial: Trial) -> None:
         self.trials += 1
@@ -66,4 +70,17 @@ class Result:
             "failures": dict(self.failures),
             "seconds": self.seconds,
             "curve": list(self.curve),
+            "note": self.note,
         }
+
+
+def untuned(results: Sequence[Mapping[str, Any]]) -> str:
+    """Says which results, in their JSON form, ran out of time. Raises if they all did."""
+    late = [result["workload"] for result in results if result.get("note") == NO_TRIAL]
+    if not late:
+        return ""
+    others = f" and {len(late) - 1} more" * (len(late) > 1)
+    problem = f"{NO_TRIAL} for {late[0].get('name') or spell(late[0])}{others}; allow more time"
+    if len(late) == len(results):
+        raise TuningError(problem)
+    return problem

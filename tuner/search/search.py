@@ -40,6 +40,7 @@ class Search:
         if strategy not in STRATEGIES:
             raise InputError(f"unknown strategy {strategy!r}; {suggest(strategy, STRATEGIES)}")
         check_count("seed", seed, least=0)
+        STRATEGIES[strategy].check_available()
         self.space = space
         self.history = History()
         self._prior = Prior(space)

@@ -1,9 +1,11 @@
 """Tunes workloads on this machine."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
+from tuner.core.errors import TunerWarning
 from tuner.core.target import TargetLike
 from tuner.core.workload import Workload
 from tuner.logs import LogLike, open_log
@@ -12,7 +14,7 @@ from tuner.runtime.devices import resolve
 from tuner.search.allocation import spend
 from tuner.search.budget import Budget
 from tuner.search.loop import Options, TuningLoop
-from tuner.search.result import Result
+from tuner.search.result import Result, untuned
 from tuner.templates.catalog import Catalog
 
 Progress = Callable[[Result], None]
@@ -29,16 +31,22 @@ def tune_workloads(
 ) -> dict[Workload, Result]:
     """Each has as many uses as it is listed. All are checked before the log is made."""
     report = progress or (lambda result: None)
+
+    def measuring(catalog: Catalog) -> nullcontext[LocalMeasurer]:
+        # Each workload has overtime of its own, so that a short limit still tunes every small one.
+        measurer.watchdog.arm(budget.deadline)
+        return nullcontext(measurer)
+
     with open_log(db) as log, measurer:
         resolved, loops = resolve(target, log), {}
         for workload, uses in Counter(workloads).items():
             catalog = Catalog(workload, resolved)
             measurer.check(catalog)
-            loops[workload] = TuningLoop(
-                catalog, lambda _: nullcontext(measurer), log, report, options, uses
-            )
+            loops[workload] = TuningLoop(catalog, measuring, log, report, options, uses)
         log.add_device(resolved.device)
         for loop in loops.values():
             report(loop.result)
         spend(list(loops.values()), budget)
+    if problem := untuned([loop.result.to_dict() for loop in loops.values()]):
+        warnings.warn(problem, TunerWarning, stacklevel=3)
     return {workload: loop.result for workload, loop in loops.items()}

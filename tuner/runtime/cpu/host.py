@@ -12,10 +12,13 @@ import llvmlite.binding as llvm
 
 from tuner.core.device import INSTRUCTION_SETS, Device
 from tuner.core.errors import TargetError
+from tuner.core.system import architecture
+from tuner.runtime.cpu.openmp import bound_cpus
 
 _CPUS = Path("/sys/devices/system/cpu")
 _CGROUP = Path("/sys/fs/cgroup")
-_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_EFFICIENT = 0.8  # of the strongest core's capacity or clock, below which one is of a lesser kind
 # Trademarks, clock speeds and core counts lengthen a model's name without telling it apart.
 _NOISE = re.compile(r"\((r|tm)\)|@.*|\b(\d+-core|cpu|processor)\b|\bwith .*", re.IGNORECASE)
 
@@ -32,8 +35,8 @@ def host_cpu() -> Device:
 
 @cache
 def host_runs(isa: str) -> bool:
-    machine, wanted = platform.machine().lower(), INSTRUCTION_SETS[isa]
-    if _ARCHITECTURES.get(machine, machine) != wanted.architecture:
+    wanted = INSTRUCTION_SETS[isa]
+    if architecture() != wanted.architecture:
         return False
     # Every AArch64 CPU has NEON, though not every system reports it.
     return isa == "neon" or all(map(llvm.get_host_cpu_features().get, wanted.features))
@@ -44,18 +47,68 @@ def is_host(device: Device) -> bool:
     return replace(host_cpu(), isa=device.isa).name == device.name and host_runs(device.isa)
 
 
+def allowed_cpus() -> set[int]:
+    """The logical CPUs that this process may use."""
+    if not hasattr(os, "sched_getaffinity"):
+        return set(_online_cpus())
+    return os.sched_getaffinity(0) | bound_cpus()
+
+
 def allowed_cores() -> dict[int, int]:
     """The physical cores that this process may use, each with one allowed logical CPU."""
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else _online_cpus()
-    return {_first_sibling(cpu): cpu for cpu in sorted(cpus, reverse=True)}
+    return {_first_sibling(cpu): cpu for cpu in sorted(allowed_cpus(), reverse=True)}
+
+
+def timing_cores(count: int) -> dict[int, int]:
+    """The allowed cores that `count` threads may be timed on.
+
+    On a hybrid CPU these are the performance cores, and only as many others as they fall short.
+    """
+    cores, efficient = allowed_cores(), _efficiency_cpus()
+    strongest_first = sorted(cores, key=lambda core: (core in efficient, -core))
+    enough = max(len(cores.keys() - efficient) or len(cores), count)
+    return {core: cores[core] for core in strongest_first[:enough]}
 
 
 def usable_cores() -> int:
-    """The cores that affinity and a container's CPU quota leave to this process."""
-    version_1 = [_read(_CGROUP / "cpu" / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-    quota, period = _read(_CGROUP / "cpu.max").split() or version_1
-    cores = len(allowed_cores())
-    return min(cores, math.ceil(int(quota) / int(period))) if quota.isdigit() else cores
+    """The cores that affinity and the CPU quotas of its cgroups leave to this process."""
+    quotas = [_read(group / "cpu.max").split() for group in _cgroups("")]
+    for group in _cgroups("cpu"):
+        quotas.append([_read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")])
+    shares = (math.ceil(int(q[0]) / int(q[1])) for q in quotas if q and q[0].isdigit())
+    return min([len(allowed_cores()), *shares])
+
+
+def usable_memory() -> int:
+    """The bytes that the machine has, or fewer if one of this process's cgroups limits them."""
+    limits = [_read(group / "memory.max") for group in _cgroups("")]
+    limits += [_read(group / "memory.limit_in_bytes") for group in _cgroups("memory")]
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """This process's cgroup and all above it, for a controller of version 1; `""` is version 2.
+
+    A container may have its own cgroup mounted as the root. Those below are then not there.
+    """
+    entries = (line.split(":", 2) for line in _read(_OWN_CGROUPS).splitlines())
+    own = next((path for _, names, path in entries if controller in names.split(",")), "/")
+    group = Path(own.lstrip("/"))
+    return [_CGROUP / controller / level for level in (group, *group.parents)]
+
+
+@cache
+def _efficiency_cpus() -> set[int]:
+    """Intel lists them. Elsewhere their capacity or their top clock gives them away."""
+    if listed := _cpu_list(_CPUS.parent.parent / "cpu_atom" / "cpus"):
+        return set(listed)
+    for measure in ("cpu_capacity", "cpufreq/cpuinfo_max_freq"):
+        strengths = {cpu: _number(_CPUS / f"cpu{cpu}" / measure) for cpu in _online_cpus()}
+        least = _EFFICIENT * max(strengths.values())
+        if weak := {cpu for cpu, strength in strengths.items() if strength < least}:
+            return weak
+    return set()
 
 
 def _model() -> str:
@@ -68,9 +121,12 @@ def _model() -> str:
 
 
 def _online_cpus() -> list[int]:
-    spans = re.findall(r"(\d+)(?:-(\d+))?", _read(_CPUS / "online"))
-    listed = [cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)]
-    return listed or list(range(os.cpu_count() or 1))
+    return _cpu_list(_CPUS / "online") or list(range(os.cpu_count() or 1))
+
+
+def _cpu_list(path: Path) -> list[int]:
+    spans = re.findall(r"(\d+)(?:-(\d+))?", _read(path))
+    return [cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)]
 
 
 @cache
@@ -84,6 +140,10 @@ def _cache_bytes(level: int) -> int:
         if _read(index / "level") == str(level) and _read(index / "type") != "Instruction":
             return int(_read(index / "size").removesuffix("K") or 0) * 1024
     return 0
+
+
+def _number(path: Path) -> int:
+    return int(text) if (text := _read(path)).isdigit() else 0
 
 
 def _read(path: Path) -> str:

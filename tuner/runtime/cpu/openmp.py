@@ -1,4 +1,4 @@
-"""Finds the OpenMP runtime that parallel kernels fork on."""
+"""Finds the OpenMP runtime that parallel kernels fork on, and the CPUs that runtimes have bound."""
 
 import ctypes
 import os
@@ -11,6 +11,8 @@ from pathlib import Path
 from tuner.codegen.llvm_module import OPENMP_SYMBOLS
 from tuner.runtime.cpu.linker import addresses_in
 
+BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+
 _SYSTEM_LIBRARIES = ("libgomp.so.1", "libomp.so.5", "libomp.so", "libiomp5.so", "libomp.dylib")
 _LOADED_LIBRARY = re.compile(r"/.*/lib(?:gomp|omp|iomp5)[-.][^/\n]*$", re.MULTILINE)
 
@@ -18,14 +20,31 @@ _LOADED_LIBRARY = re.compile(r"/.*/lib(?:gomp|omp|iomp5)[-.][^/\n]*$", re.MULTIL
 MAY_FORK_THREADS = ctypes.c_bool(True)
 
 
-@cache
 def openmp_symbols() -> dict[str, int] | None:
     """The entry points' addresses, or None with no runtime.
 
-    One that the process already has comes first: a second thread pool beside PyTorch's would
-    fight it for the cores.
+    PyTorch's comes first, then any other that is loaded: a second thread pool beside the process's
+    own would fight it for the cores.
     """
-    for name in (*_loaded_libraries(), *_installed_libraries()):
+    # A symbol is looked for in a library's dependencies too, so its extension leads to its runtime.
+    return _find_runtime(getattr(sys.modules.get("torch._C"), "__file__", None))
+
+
+def bound_cpus() -> set[int]:
+    """The CPUs to which loaded runtimes bind their threads; none, unless they are told to bind.
+
+    Such a runtime confines the thread that loads it to one core. Its list of places is then the
+    only record of which CPUs the process may use.
+    """
+    return {cpu for path in _loaded_libraries() for cpu in _places(path)} if _binds() else set()
+
+
+@cache
+def _find_runtime(pytorch: str | None) -> dict[str, int] | None:
+    # XGBoost's private copy is idle whenever kernels run, so it comes last. But a runtime that was
+    # loaded after another had bound the thread has only that thread's core for all of its own.
+    loaded = sorted(_loaded_libraries(), key=lambda path: (-len(_places(path)), "xgboost" in path))
+    for name in filter(None, [pytorch, *loaded, *_installed_libraries()]):
         with suppress(OSError, AttributeError):
             return addresses_in(ctypes.CDLL(name), OPENMP_SYMBOLS)
     return None
@@ -42,8 +61,24 @@ def _loaded_libraries() -> list[str]:
         paths = _LOADED_LIBRARY.findall(Path("/proc/self/maps").read_text())
     except OSError:
         return []
-    # XGBoost's private copy is idle whenever kernels run, so it comes last.
-    return sorted(dict.fromkeys(paths), key=lambda path: "xgboost" in path)
+    return list(dict.fromkeys(paths))
+
+
+def _binds() -> bool:
+    return any(map(os.environ.get, BINDING_VARIABLES))
+
+
+def _places(path: str) -> set[int]:
+    """The CPUs to which one runtime binds its threads."""
+    cpus: set[int] = set()
+    with suppress(OSError, AttributeError):
+        runtime = ctypes.CDLL(path)
+        if _binds() and runtime.omp_get_proc_bind():
+            for place in range(runtime.omp_get_num_places()):
+                numbers = (ctypes.c_int * runtime.omp_get_place_num_procs(place))()
+                runtime.omp_get_place_proc_ids(place, numbers)
+                cpus.update(numbers)
+    return cpus
 
 
 def _after_fork() -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tuner.core.op import Array
 from tuner.core.space import Config, config_key
-from tuner.search.cost_model import CostModel, merits
+from tuner.search.cost_model import CostModel, merits, require_xgboost
 from tuner.search.encoding import Encoding, Point, feature_names, feature_table
 from tuner.search.prior import Prior, Results
 from tuner.search.strategies.uniform import RandomStrategy
@@ -36,6 +36,10 @@ class ModelGuidedStrategy(RandomStrategy):
 
     _carried: Sequence[Point] = ()
     _is_overtaken = False
+
+    @classmethod
+    def check_available(cls) -> None:
+        require_xgboost()
 
     def propose(self) -> Iterator[Config]:
         at_random, results, prior = super().propose(), self.history.results, self.prior

@@ -26,6 +26,10 @@ class Strategy(ABC):
         self.history = history
         self.rng = rng
 
+    @classmethod  # noqa: B027
+    def check_available(cls) -> None:
+        """Raise now if something that it will need is missing, and not after the first trials."""
+
     @abstractmethod
     def propose(self) -> Iterator[Config]:
         """Valid configs that are not in the history, best first, until the space has no more.

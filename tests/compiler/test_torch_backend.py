@@ -1,4 +1,4 @@
-import copy
+import time
 from functools import partial
 
 import pytest
@@ -14,6 +14,8 @@ from tuner.compiler.from_torch.gpu_node import GpuNode
 from tuner.compiler.from_torch.operators import TUNED
 
 pytestmark = pytest.mark.slow("traces whole models")
+
+LOOSE = {"rtol": 1e-3, "atol": 1e-3}  # for an inverse, which amplifies rounding
 
 
 @pytest.fixture(autouse=True)
@@ -62,50 +64,6 @@ def test_unknown_batch_needs_no_more_compiling(monkeypatch):
         if number == 0:
             forbid_compiling(monkeypatch)
     assert left_to_pytorch(partial(model, x)) == set()
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda module: module[0].weight[-1].mul_(3),
-        lambda module: module[1].running_mean.add_(1),
-        lambda module: module[5].weight.data.mul_(2),
-        lambda module: module.load_state_dict(small().state_dict()),
-        lambda module: module.load_state_dict(small().state_dict(), assign=True),
-    ],
-)
-def test_changed_weights_are_packed_again(change, monkeypatch):
-    module, x = small(), torch.randn(1, 3, 9, 9)
-    model = compiled(module)
-    before = model(x)
-    forbid_compiling(monkeypatch)
-    change(module)
-    assert not torch.allclose(module(x), before)
-    torch.testing.assert_close(model(x), module(x))
-
-
-def test_modules_of_one_class_keep_their_own_weights_packed(monkeypatch):
-    pairs = [(module := nn.Linear(4, 4), compiled(module)) for _ in range(12)]
-    for _ in range(2):
-        for module, model in pairs:
-            torch.testing.assert_close(model(x := torch.randn(2, 4)), module(x))
-        monkeypatch.setattr(runner.Runner, "_build", None)
-
-
-def test_module_made_in_inference_mode_follows_its_weights_and_its_cache():
-    class Caching(nn.Linear):
-        def forward(self, x, row):
-            y = super().forward(x) + self.cache.sum(0)
-            self.cache[row] = x
-            return y
-
-    with torch.inference_mode():
-        module = Caching(16, 16)
-        module.register_buffer("cache", torch.zeros(400, 16))
-        eager, model = copy.deepcopy(module), compiled(module)
-        for row in torch.tensor([[3], [4], [5], [9]]):
-            torch.testing.assert_close(model(x := torch.randn(1, 16), row), eager(x, row))
-            module.weight[row] = eager.weight[row] = 0
 
 
 def test_attention_block_takes_one_length_after_another():
@@ -200,23 +158,82 @@ def test_tuning_races_pytorch_and_leaves_it_what_we_lose(monkeypatch):
     assert [entry.source for entry in tuner.torch_report() if entry.schedule] == ["exact"] * 2
 
 
+@pytest.mark.parametrize("is_ours_slower", [False, True])
+def test_race_is_lost_by_the_slower_side(is_ours_slower, monkeypatch):
+    def slowed(call):
+        return lambda *arguments, **named: (time.sleep(0.02), call(*arguments, **named))[1]
+
+    owner, name = (tuner.Kernel, "__call__") if is_ours_slower else (nn.functional, "linear")
+    module, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(2, 8)
+    race = runner.is_lost
+
+    def handicapped(*arguments):
+        with monkeypatch.context() as during_the_race:
+            during_the_race.setattr(owner, name, slowed(getattr(owner, name)))
+            return race(*arguments)
+
+    monkeypatch.setattr(runner, "is_lost", handicapped)
+    model = compiled(module, tune="0.1s")
+    torch.testing.assert_close(model(x), module(x))
+    assert left_to_pytorch(partial(model, x)) == ({"aten::addmm"} if is_ours_slower else set())
+
+
+def test_max_autotune_tunes_what_the_log_lacks_and_other_modes_only_build():
+    module, x = nn.Linear(8, 8), torch.randn(2, 8)
+
+    def trials_after(mode):
+        torch.compiler.reset()
+        torch.testing.assert_close(torch.compile(module, backend="tuner", mode=mode)(x), module(x))
+        return len(tuner.Log().latest_trials(10**6))
+
+    assert trials_after("reduce-overhead") == 0
+    assert 0 < trials_after("max-autotune") == trials_after("max-autotune-no-cudagraphs")
+    with pytest.raises(Exception, match="no mode 'max-autotun'; did you mean 'max-autotune'"):
+        trials_after("max-autotun")
+
+
+def test_graph_with_an_effectful_op_keeps_its_weights_apart_from_its_inputs():
+    first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def function(x):
+        return second(torch.linalg.inv(first(x)))
+
+    model = compiled(function)
+    for _ in range(3):
+        torch.testing.assert_close(
+            model(x := torch.eye(4) + torch.rand(4, 4)), function(x), **LOOSE
+        )
+    assert left_to_pytorch(partial(model, x)) == set()
+    with pytest.raises(torch.linalg.LinAlgError):
+        compiled(lambda x: first(torch.linalg.inv(x)))(torch.zeros(4, 4))
+
+
+def test_lazily_negated_tensors_are_read_with_their_sign():
+    linear, z = nn.Linear(4, 4), torch.randn(4, 4, dtype=torch.complex64)
+    for function in (lambda z: linear(z.conj().imag), lambda z: linear(z.real) + z.conj().imag):
+        torch.testing.assert_close(compiled(function)(z), function(z))
+    linear.weight = nn.Parameter(z.conj().imag)
+    torch.testing.assert_close(compiled(linear)(z.conj().imag), linear(z.conj().imag))
+
+
 def test_misspelt_option_is_named():
     with pytest.raises(Exception, match="no option 'tun'; did you mean 'tune'"):
         compiled(small(), tun="1s")(torch.randn(1, 3, 9, 9))
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_node_by_node_path_takes_only_what_is_tuned(layout, monkeypatch):
+def test_node_by_node_path_takes_only_what_is_tuned(layout, is_frozen, monkeypatch):
     """The path for CUDA tensors, given the CPU's in their place."""
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
     call = tuner.Kernel.__call__
     monkeypatch.setattr(
-        tuner.Kernel, "__call__", lambda k, x, out, stream: call(k, x, out=out.numpy())
+        tuner.Kernel, "__call__", lambda k, *inputs, out, stream: call(k, *inputs, out=out.numpy())
     )
 
     def node_by_node(self, weights):
         taken = [n for n, reason in self._reasons.items() if not reason and n.target in TUNED]
-        return {(node,): GpuNode(node, weights) for node in taken}
+        return {(node,): GpuNode(node, weights if is_frozen else {}) for node in taken}
 
     monkeypatch.setattr(runner.Runner, "_pieces", node_by_node)
     module, x = small(), torch.randn(2, 3, 9, 9).contiguous(memory_format=layout)

@@ -33,10 +33,11 @@ def test_manuals_examples_run(recorded, tmp_path_factory):
 
 
 @pytest.mark.slow("traces whole models")
-def test_pytorch_models_ask_for_no_workload_that_they_did_not(recorded, db):
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_pytorch_models_ask_for_no_workload_that_they_did_not(recorded, db, is_frozen):
     if not find_spec("transformers"):
         skip_unless_in_ci("needs transformers; run `make test ALL=1`")
-    asked = models.torch_workloads(db)
+    asked = models.torch_workloads(db, frozen=is_frozen)
     for name, workloads in recorded("torch_workloads").items():
         assert asked[name], name
         assert set(asked[name]) <= set(workloads), name

@@ -46,6 +46,8 @@ WORKLOADS = [
     _conv([1, 6, 6, 1024], 16, 3, activation="silu", residual=True, **_LAST),
     {"op": "dense", "m": 1, "n": 8, "k": 1_000_000, "activation": "silu"},
     {"op": "softmax", "input": [2, 50_000]},
+    {"op": "dense_in_place", "m": 9, "n": 70, "k": 45},
+    {"op": "dense_in_place", "m": 1, "n": 20, "k": 9001, "outputs_first": True},
     *(
         {"op": f"adaptive_{kind}_pool", "input": shape, "output_size": size, "layout": layout}
         for kind, shape, size, layout in [

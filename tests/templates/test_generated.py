@@ -85,6 +85,18 @@ def test_any_shape_agrees_with_the_reference(family, data, target):
     CpuBench(Oracle(catalog.workload.fields), target).load(catalog.program(catalog.default))
 
 
+@settings(max_examples=40)
+@given(
+    sizes=st.tuples(st.integers(1, 30), st.integers(1, 150), st.sampled_from([1, 7, 64, 91, 9001])),
+    outputs_first=st.booleans(),
+    target=targets,
+)
+def test_dense_in_place_agrees_with_the_reference(sizes, outputs_first, target):
+    fields = dict(zip("mnk", sizes, strict=True), outputs_first=outputs_first)
+    catalog = Catalog(tuner.Workload("dense_in_place", **fields), target)
+    CpuBench(Oracle(catalog.workload.fields), target).load(catalog.program(catalog.default))
+
+
 @pytest.mark.parametrize("op", [*UNARY, "clip", "leaky_relu", "hard_sigmoid"])
 def test_function_is_accurate_over_its_whole_range(op):
     sizes = np.concatenate(

@@ -20,7 +20,7 @@ from tuner.core.device import InstructionSet
 
 OPENMP_SYMBOLS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
-_OPENMP_DECLARATIONS = {
+OPENMP_DECLARATIONS = {
     "declare void @GOMP_parallel(ptr, ptr, i32, i32)",
     "declare i32 @omp_get_thread_num()",
     "declare i32 @omp_get_num_threads()",
@@ -43,7 +43,7 @@ end:
 
 # A thread runs its own share of a stage in 8 pieces, then takes what its next three neighbours
 # have not begun. So it keeps its caches, yet a slow or late core does not hold up the rest.
-_FORK = """\
+FORK = """\
 define internal void @work(ptr %team) nounwind {
 entry:
   %fields = load [3 x ptr], ptr %team
@@ -130,7 +130,7 @@ def print_apart(program: Program, isa: InstructionSet, parallel: bool) -> tuple[
 
 def print_internal(programs: Mapping[str, Program], isa: InstructionSet, parallel: bool) -> str:
     """The start of a module: each program as `NAME`, and its packers as `NAME.pack_INPUT`."""
-    functions, declarations = [_FORK * parallel], set[str]()
+    functions, declarations = [FORK * parallel], set[str]()
     for name, program in programs.items():
         printer = _ModulePrinter(program, isa, parallel, linkage="internal ")
         printer.entry_point(name, program.stages, program.run_buffers)
@@ -151,7 +151,7 @@ def _print(
     for packer in packers:
         printer.entry_point(pack_symbol(packer), packer.stages, [packer.source, packer.packed])
     return "\n".join(
-        [*printer.functions, _FORK * parallel, _REPEAT * runs, *sorted(printer.declarations), ""]
+        [*printer.functions, FORK * parallel, _REPEAT * runs, *sorted(printer.declarations), ""]
     )
 
 
@@ -161,7 +161,7 @@ class _ModulePrinter:
     ) -> None:
         self._linkage = linkage
         self.functions: list[str] = []
-        self.declarations = set(_OPENMP_DECLARATIONS if parallel else ())
+        self.declarations = set(OPENMP_DECLARATIONS if parallel else ())
         self._program = program
         self._isa = isa
         self._parallel = parallel

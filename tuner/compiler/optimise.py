@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from tuner.compiler.graph import Graph
+from tuner.compiler.passes.absorb_transpose import absorb_transpose
 from tuner.compiler.passes.choose_layout import choose_layout
 from tuner.compiler.passes.find_shuffles import find_shuffles
 from tuner.compiler.passes.fold_batch_norm import expand_batch_norm, fold_scale
@@ -37,6 +38,7 @@ def optimise(model: ModelLike) -> Graph:
         expand_batch_norm,
         name_activations,
         find_shuffles,
+        absorb_transpose,
     ):
         rewrite(graph)
     remove_unused(graph)

@@ -1,11 +1,12 @@
 """Dense: `y = activation(x @ weight.T + bias + residual)`."""
 
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import model_validator
+import numpy as np
+from pydantic import Field, model_validator
 
 from tuner.core.fields import Batch, Dims, Extent, Shape, check_elements
-from tuner.core.op import Array
+from tuner.core.op import Array, Op
 from tuner.core.registry import register_op
 from tuner.ops.weighted import WeightedOp
 
@@ -40,6 +41,50 @@ class Dense(WeightedOp):
     def infer(cls, *shapes: Dims, **attributes: Any) -> dict[str, Any]:
         extras = cls._extras(shapes, 2, attributes)
         return {"m": shapes[0][0], "n": shapes[1][0], "k": shapes[1][1]} | extras
+
+    @classmethod
+    def channel_axis(cls, **attributes: Any) -> int:
+        return 1
+
+
+@register_op
+class DenseInPlace(Op):
+    """`y = x @ weight`, for a weight that may differ on every call, and so is never packed.
+
+    With `outputs_first` the weight is (n, k), as `dense` has it; otherwise it is (k, n).
+    """
+
+    name: ClassVar[str] = "dense_in_place"
+
+    m: Annotated[int, Field(ge=0)]
+    n: Extent
+    k: Extent
+    outputs_first: bool = False
+
+    def inputs(self) -> dict[str, Shape]:
+        weight = (self.n, self.k) if self.outputs_first else (self.k, self.n)
+        return {"x": (self.m, self.k), "weight": weight}
+
+    def outputs(self) -> dict[str, Shape]:
+        return {"y": (self.m, self.n)}
+
+    def flops(self) -> int:
+        return 2 * self.m * self.n * self.k
+
+    def terms(self) -> int:
+        return self.k
+
+    def reference(self, x: Array, weight: Array) -> Array:
+        return np.asarray(x @ (weight.T if self.outputs_first else weight))
+
+    @classmethod
+    def infer(cls, *shapes: Dims, **attributes: Any) -> dict[str, Any]:
+        (m, k), weight = shapes
+        return {
+            "m": m,
+            "n": weight[0 if attributes.get("outputs_first") else 1],
+            "k": k,
+        } | attributes
 
     @classmethod
     def channel_axis(cls, **attributes: Any) -> int:

@@ -15,20 +15,33 @@ from tuner.compiler.from_torch.runner import Runner
 
 
 def backend(
-    module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str = "default",
 ) -> Callable[..., Any]:
-    """`options` may give `db`, `tune`, `strict` and `record_misses`."""
-    settings, tensors = Options.read(options), [x for x in examples if isinstance(x, torch.Tensor)]
+    """`options` are the fields of `Options`."""
+    settings = Options.read(options, mode)
+    tensors = [x for x in examples if isinstance(x, torch.Tensor)]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         report.note_left("the graph", "", "it needs gradients; call it under torch.no_grad()")
         eager: Callable[..., Any] = module.forward
         return eager
 
+    numbers_of_parameters = {n for n, x in enumerate(examples) if isinstance(x, torch.nn.Parameter)}
+
     def compile_aten(aten_module: fx.GraphModule, aten_examples: Sequence[Any]) -> Runner:
         traced: Any = TracingContext.get().fw_metadata
-        # A buffer that the graph itself writes, such as a cache, is an input and no weight.
-        fixed = [n for n in traced.static_input_indices if not traced.input_info[n].mutates_data]
-        return Runner(aten_module, fixed, settings)
+        inputs = aten_module.graph.find_nodes(op="placeholder")
+        effects = len(traced.tokens)  # a token for each comes before the tensors
+        parameters, buffers = list[int](), list[int]()
+        for place in traced.static_input_indices:
+            # What the graph itself writes, such as a cache, is an input and no weight.
+            if not traced.input_info[place - effects].mutates_data:
+                number = getattr(inputs[place].meta.get("desc"), "idx", None)
+                is_parameter = number in numbers_of_parameters
+                (parameters if is_parameter else buffers).append(place)
+        return Runner(aten_module, parameters, buffers, settings)
 
     def leave(aten_module: fx.GraphModule, aten_examples: Sequence[Any]) -> Any:
         report.note_left("the graph", "", "it turns gradients on")

@@ -57,10 +57,12 @@ class CpuPiece:
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         given = zip(tensors, self._input_orders, strict=True)
-        arrays = self._model(*(tensor.detach().numpy().transpose(order) for tensor, order in given))
+        arrays = self._model(
+            *(tensor.numpy(force=True).transpose(order) for tensor, order in given)
+        )
         results = zip(arrays, self._output_orders, strict=True)
         return [torch.from_numpy(array.transpose(order)) for array, order in results]
 
     def _graph(self) -> Graph:
-        arrays = {n: np.asarray(t.detach().numpy(), order="C") for n, t in self._weights.items()}
+        arrays = {n: np.asarray(t.numpy(force=True), order="C") for n, t in self._weights.items()}
         return translate(self._nodes, self.outputs, arrays)

@@ -1,6 +1,6 @@
 """One node on CUDA tensors: our kernel at the shapes that have been tuned, else PyTorch's."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -41,13 +41,15 @@ class GpuNode:
 
     def workload(self, shape: tuple[int, ...]) -> Workload | None:
         """None for a form that no kernel has, such as a bias that is a matrix."""
-        given, constants = self._given, self._constants()
-        if self.inputs != [self._x] or ("bias" in constants and constants["bias"].ndim != 1):
+        given, operands = self._given, self._operands(example)
+        if "bias" in operands and operands["bias"].ndim != 1:
+            return None
+        if any(not isinstance(n, int) for tensor in operands.values() for n in tensor.shape):
             return None
         fields: dict[str, Any] = {"input": [shape[axis] for axis in self._order]}
         fields |= {"layout": CHANNELS_LAST[len(shape)]} if self._is_last else {}
         if self._node.target is aten.convolution.default:
-            outputs, _, *kernel = constants["weight"].shape
+            outputs, _, *kernel = operands["weight"].shape
             fields |= {name: (given[name] * 2)[:2] for name in ("stride", "padding", "dilation")}
             fields |= {
                 "op": "group_conv2d",
@@ -55,13 +57,13 @@ class GpuNode:
                 "kernel": kernel,
                 "groups": given["groups"],
             }
-        elif constants:
-            fields = {"op": "dense", "m": shape[0], "n": len(constants["weight"]), "k": shape[1]}
+        elif operands:
+            fields = {"op": "dense", "m": shape[0], "n": len(operands["weight"]), "k": shape[1]}
         else:
             kind = "max" if "max" in str(self._node.target) else "avg"
             fields |= {"op": f"adaptive_{kind}_pool", "output_size": given.get("output_size", 1)}
         with suppress(WorkloadError):
-            return Workload.from_dict(fields | ({"bias": True} if "bias" in constants else {}))
+            return Workload.from_dict(fields | ({"bias": True} if "bias" in operands else {}))
         return None
 
     def build(self, target: Target, options: Options) -> None:
@@ -81,11 +83,9 @@ class GpuNode:
             )
             return [self._node.target(*values[0], **values[1])]
         y = x.new_empty(workload.fields.outputs()["y"])
-        kernel(
-            x.detach().permute(self._order).contiguous(),
-            out=y,
-            stream=torch.cuda.current_stream(x.device),
-        )
+        unbound = map(_plain, self._operands(given.get).values())  # packed by this call
+        x_in_order, stream = _plain(x.permute(self._order)), torch.cuda.current_stream(x.device)
+        kernel(x_in_order, *unbound, out=y, stream=stream)
         y = y.permute(np.argsort(self._order).tolist())
         if (rank := len(example(self._node).shape)) < y.ndim:  # a mean that keeps no axes
             y = y.flatten(rank - 1)
@@ -113,19 +113,22 @@ class GpuNode:
             return None, None
         schedule = kernel.schedule
         report.entries.append(Entry(node.name, workload.op, "exact", schedule.reason, schedule))
-        return kernel.bind(
-            **{n: t.detach().contiguous() for n, t in self._constants().items()}
-        ), workload
+        bound = {name: _plain(t) for name, t in self._operands(self._weights.get).items()}
+        return kernel.bind(**bound), workload
 
-    def _constants(self) -> dict[str, Any]:
-        given, weights = self._given, self._weights
+    def _operands(self, value_of: Callable[[fx.Node], Any]) -> dict[str, Any]:
+        """The weight and the bias as a kernel takes them, as far as they have a value."""
+        given = self._given
         if "mat2" in given:
-            found = {"weight": weights[given["mat2"]].T}
-            return found | (
-                {"bias": weights[given["self"]]}
-                if "mat1" in given and given["self"] in weights
-                else {}
-            )
-        return {
-            name: weights[given[name]] for name in ("weight", "bias") if given.get(name) in weights
-        }
+            nodes = {"weight": given["mat2"], "bias": given["self"] if "mat1" in given else None}
+        else:
+            nodes = {name: given.get(name) for name in ("weight", "bias")}
+        values = {name: value_of(node) for name, node in nodes.items() if node is not None}
+        found = {name: value for name, value in values.items() if value is not None}
+        if "mat2" in given and "weight" in found:
+            found["weight"] = found["weight"].T
+        return found
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().resolve_neg().contiguous()

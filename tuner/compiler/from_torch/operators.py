@@ -33,7 +33,7 @@ def _convolution(
 
 def _linear(apply: Apply, x: Any, weight: Any) -> Any:
     if weight.data is None:
-        raise LeftError("its second matrix is not a weight")
+        return apply("dense_in_place", x, weight)
     return apply("dense", x, weight.data.T)
 
 
@@ -126,14 +126,17 @@ TUNED: dict[Any, Callable[..., Any]] = {
 }
 """The three families that have knobs. A piece of a graph is worth taking only if it has one."""
 
+ARITHMETIC = {getattr(aten, name).Tensor: op for name, op in _ARITHMETIC.items()}
+BATCH_NORM = aten._native_batch_norm_legit_no_training.default
+LINEAR = (aten.addmm.default, aten.mm.default)
 VIEWS = (aten.view.default, aten._unsafe_view.default)
 
 OPERATORS: dict[Any, Callable[..., Any]] = {
     **TUNED,
     **dict.fromkeys(VIEWS, _view),
     **{getattr(aten, op).default: partial(_unary, op) for op in _UNARY},
-    **{getattr(aten, name).Tensor: partial(_arithmetic, op) for name, op in _ARITHMETIC.items()},
-    aten._native_batch_norm_legit_no_training.default: _batch_norm,
+    **{target: partial(_arithmetic, op) for target, op in ARITHMETIC.items()},
+    BATCH_NORM: _batch_norm,
     aten._softmax.default: lambda apply, self, dim, half_to_float: apply("softmax", self, axis=dim),
     aten.avg_pool2d.default: partial(_pool, "avg_pool"),
     aten.cat.default: lambda apply, tensors, dim: apply("concatenate", *tensors, axis=dim),

@@ -7,30 +7,17 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import torch
 from torch import fx
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from tuner.compiler.from_torch.operators import OPERATORS, TUNED, VIEWS, LeftError, aten
-from tuner.compiler.from_torch.translation import example, tensor_inputs, translate
+from tuner.compiler.from_torch.operators import LINEAR, OPERATORS, TUNED, VIEWS, LeftError, aten
+from tuner.compiler.from_torch.roles import is_read_in_place, second_matrix
+from tuner.compiler.from_torch.translation import example, memory_of, tensor_inputs, translate
 from tuner.core.errors import InputError
 
 
-def weight_nodes(graph: fx.Graph, weights: Collection[fx.Node]) -> set[fx.Node]:
-    """The weights, and what is computed from them alone, such as a frozen batch norm's scale."""
-    found = set(weights)
-    for node in graph.nodes:
-        sources = node.all_input_nodes
-        if (
-            node.op == "call_function"
-            and sources
-            and found.issuperset(sources)
-            and not node.is_impure()
-        ):
-            found.add(node)
-    return {node for node in found if _has_fixed_shape(node)}
-
-
-def reason_to_leave(node: fx.Node, weights: Collection[fx.Node], device: str) -> str | None:
-    """None if tuner can compute it."""
+def reason_to_leave(
+    node: fx.Node, weights: Collection[fx.Node], own: Collection[fx.Node], device: str
+) -> str | None:
+    """None if tuner can compute it. `own` comes of the module's tensors; `weights` are constant."""
     if node.target not in (OPERATORS if device == "cpu" else TUNED):
         return "tuner has no kernel for it"
     sources = tensor_inputs([node])
@@ -45,6 +32,14 @@ def reason_to_leave(node: fx.Node, weights: Collection[fx.Node], device: str) ->
         return "its further results are used"
     if node.target is aten.constant_pad_nd.default and not _pads_a_convolution(node):
         return "it pads no convolution"
+    if node.target in LINEAR and (matrix := second_matrix(node)) not in weights:
+        if matrix not in own:
+            return "its second matrix is not a weight"
+        if device == "cpu" and not is_read_in_place(node):
+            return "its second matrix is state, and is read in place only for few rows"
+    is_convolution = device == "cpu" and node.target is aten.convolution.default
+    if is_convolution and node.args[1] in own and node.args[1] not in weights:
+        return "its weight keeps changing"
     blank = {s: np.broadcast_to(np.float32(1), example(s).shape) for s in sources if s in weights}
     try:
         translate([node], [node], blank)
@@ -55,14 +50,8 @@ def reason_to_leave(node: fx.Node, weights: Collection[fx.Node], device: str) ->
 
 def aliased_views(graph: fx.Graph) -> set[fx.Node]:
     """Views of memory that the caller gets twice. A piece would give each result its own."""
-
-    def memory(node: fx.Node) -> object:
-        tensor = example(node)
-        is_plain = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
-        return StorageWeakRef(tensor.untyped_storage()) if is_plain else node
-
-    returned = Counter(map(memory, graph.output_node().all_input_nodes))
-    return {node for node in graph.nodes if node.target in VIEWS and returned[memory(node)] > 1}
+    returned = Counter(map(memory_of, graph.output_node().all_input_nodes))
+    return {node for node in graph.nodes if node.target in VIEWS and returned[memory_of(node)] > 1}
 
 
 def pieces(nodes: Sequence[fx.Node], taken: Collection[fx.Node]) -> list[list[fx.Node]]:
@@ -97,8 +86,3 @@ def _trimmed(group: list[fx.Node]) -> list[fx.Node]:
 def _pads_a_convolution(node: fx.Node) -> bool:
     is_plain = len(node.users) == 1 and not any(node.args[2:])
     return is_plain and next(iter(node.users)).target is aten.convolution.default
-
-
-def _has_fixed_shape(node: fx.Node) -> bool:
-    value = example(node)
-    return not isinstance(value, torch.Tensor) or all(isinstance(n, int) for n in value.shape)

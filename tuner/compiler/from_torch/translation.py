@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tuner.compiler.from_torch.operators import OPERATORS, VIEWS, LeftError
 from tuner.compiler.graph import Graph
@@ -24,6 +25,13 @@ def example(node: fx.Node) -> Any:
 def hint(size: Any) -> int:
     """What a size was in the call that was traced. Unlike `int`, it adds no guard."""
     return size if isinstance(size, int) else int(size.node.hint or 1)
+
+
+def memory_of(node: fx.Node) -> object:
+    """Equal for nodes whose tensors are views of the same memory."""
+    tensor = example(node)
+    is_plain = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
+    return StorageWeakRef(tensor.untyped_storage()) if is_plain else node
 
 
 def memory_order(node: fx.Node) -> list[int]:

@@ -1,51 +1,80 @@
 """Notices when a module's weights have changed since they were packed."""
 
-import ctypes
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-_SAMPLE_BYTES = 32
-_SAMPLES, _SAMPLES_IF_UNCOUNTED = 3, 64
+from tuner.runtime.cpu.digest import Digest
+
+_CALM_CALLS = 32  # after which a weight that kept changing is packed again
 
 
-def addresses(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
-    return tuple(map(torch.Tensor.data_ptr, tensors))
+class State(NamedTuple):
+    versions: list[int]
+    digest: bytes
 
 
 class Watch:
-    """PyTorch counts each change in place, except through `.data`, NumPy or a fused optimiser, and
-    in tensors made in inference mode. For those, samples of each tensor on the CPU are compared."""
+    """Watches tensors, which are given by their places among a call's arguments.
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._tensors = [weakref.ref(tensor) for tensor in tensors]
-        self._addresses = addresses(tensors)
-        self._storages = [tensor.untyped_storage() for tensor in tensors]  # the samples lie in them
-        self._counted = [n for n, tensor in enumerate(tensors) if not tensor.is_inference()]
-        self._samples = [sample for tensor in tensors for sample in _samples(tensor)]
-        self._state = self._state_of(tensors)
+    PyTorch counts changes in place, but not those through `.data`, NumPy or a fused optimiser, nor
+    any to a tensor made in inference mode. So only those that are `promised` to change in no such
+    way are followed by that count. Every byte of the others is hashed.
+    """
 
-    def is_current(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """For tensors at the same addresses."""
-        return self._state_of(tensors) == self._state
+    def __init__(
+        self, tensors: Mapping[int, torch.Tensor], promised: Collection[int], threads: int
+    ) -> None:
+        self._tensors = [(weakref.ref(tensor), tensor.data_ptr()) for tensor in tensors.values()]
+        # The digest reads them, and no other tensor may come to lie at their addresses.
+        self._storages = [tensor.untyped_storage() for tensor in tensors.values()]
+        self._counted = [n for n in tensors if n in promised and not tensors[n].is_inference()]
+        self._hashed = [n for n in tensors if n not in promised]
+        self._digest = Digest([_span(tensors[n]) for n in self._hashed], threads)
+
+    def read(self, arguments: Sequence[Any]) -> State:
+        """For a call whose tensors lie at the same addresses."""
+        return State([arguments[place]._version for place in self._counted], self._digest.read())
+
+    def changed(self, before: State, after: State) -> set[int]:
+        """The places of the tensors that differ."""
+        counts = zip(self._counted, before.versions, after.versions, strict=True)
+        hashed = self._digest.changed(before.digest, after.digest)
+        return {place for place, old, new in counts if old != new} | {
+            self._hashed[n] for n in hashed
+        }
 
     @property
     def is_abandoned(self) -> bool:
         """Whether a tensor has gone, or has moved to other memory."""
-        pairs = zip((reference() for reference in self._tensors), self._addresses, strict=True)
+        pairs = ((reference(), address) for reference, address in self._tensors)
         return any(tensor is None or tensor.data_ptr() != address for tensor, address in pairs)
 
-    def _state_of(self, tensors: Sequence[torch.Tensor]) -> tuple[list[int], bytes]:
-        return [tensors[n]._version for n in self._counted], b"".join(self._samples)
+
+class Changes:
+    """Finds the `restless` weights: those that change between all calls, and so are state."""
+
+    def __init__(self) -> None:
+        self.restless: frozenset[int] = frozenset()
+        self._latest: set[int] = set()
+        self._calm_calls = 0
+
+    @property
+    def are_settled(self) -> bool:
+        return not (self.restless or self._latest)
+
+    def note(self, changed: set[int]) -> None:
+        """Take the places that have changed since the call before."""
+        self._calm_calls = 0 if changed else self._calm_calls + 1
+        self.restless |= changed & self._latest
+        if self._calm_calls >= _CALM_CALLS:
+            self.restless = frozenset()
+        self._latest = changed
 
 
-def _samples(tensor: torch.Tensor) -> Iterator[Any]:
-    """Spread evenly, from its first bytes to its last."""
-    if tensor.is_cpu and tensor.numel():
-        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-        length = min(span := (last + 1) * tensor.element_size(), _SAMPLE_BYTES)
-        count = _SAMPLES_IF_UNCOUNTED if tensor.is_inference() else _SAMPLES
-        for start in {(span - length) * n // (count - 1) for n in range(count)}:
-            yield (ctypes.c_char * length).from_address(tensor.data_ptr() + start)
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The address and the length of the memory from its first element to its last."""
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), (last + 1) * tensor.element_size() if tensor.numel() else 0

@@ -30,8 +30,10 @@ _REPEAT = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
 
 @lru_cache(maxsize=64)
-def _load_packer(text: str, isa: InstructionSet, is_parallel: bool, symbol: str) -> Any:
-    return link(object_code(text, isa), [symbol], (is_parallel and openmp_symbols()) or {})
+def _load_packer(
+    text: str, isa: InstructionSet, openmp: tuple[tuple[str, int], ...], symbol: str
+) -> Any:
+    return link(object_code(text, isa), [symbol], dict(openmp))
 
 
 class CpuModule:
@@ -51,8 +53,8 @@ class CpuModule:
         openmp = openmp_symbols() if target.threads > 1 else None
         if target.threads > 1 and openmp is None:
             warnings.warn(NO_OPENMP, TunerWarning, stacklevel=2)
-        self._isa, self._is_parallel = device.instruction_set, openmp is not None
-        text, *packers = print_apart(program, self._isa, self._is_parallel)
+        self._isa, self._openmp = device.instruction_set, tuple((openmp or {}).items())
+        text, *packers = print_apart(program, self._isa, openmp is not None)
         self.packer_sources = dict(zip(program.packers, packers, strict=True))
 
         self.program = program
@@ -84,7 +86,7 @@ class CpuModule:
         symbol = pack_symbol(packer)
         if packer not in self._packers:
             source = self.packer_sources[packer]
-            self._packers[packer] = _load_packer(source, self._isa, self._is_parallel, symbol)
+            self._packers[packer] = _load_packer(source, self._isa, self._openmp, symbol)
         return int(self._packers[packer][symbol])
 
     def run(self, arrays: Mapping[Buffer, Array], size: int = 0) -> None:

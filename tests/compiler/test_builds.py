@@ -128,3 +128,32 @@ def test_installed_plugin_loads_by_itself_and_a_broken_one_only_warns(tmp_path):
     )
     result = run_tuner("tune", *GATED, "--trials", 2, env={"PYTHONPATH": f"{ROOT}:{tmp_path}"})
     assert (result.returncode, "cannot load the plug-in bad" in result.stderr) == (0, True)
+
+
+def edited_lock(tmp_path, edit):
+    lock = json.loads((ROOT / "tests/compiler/first.lock").read_text())
+    edit(lock["schedules"])
+    (tmp_path / "edited.lock").write_text(json.dumps(lock))
+    flags = ["--target", "fixture-sse2-1c", "--lock", tmp_path / "edited.lock", "--strict"]
+    return run_tuner("build", "dense", "m=8", "n=64", "k=32", *flags)
+
+
+def test_lock_entry_is_found_however_it_is_spelt(tmp_path):
+    def respell(entries):
+        entries[0]["workload"] |= {"k": 32.0, "bias": False, "activation": "None", "name": "fc"}
+        entries[0]["config"]["depth_block"] = 32.0
+
+    result = edited_lock(tmp_path, respell)
+    assert "pinned by" in result.stdout, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda e: e[0]["workload"].update(k=32.5), "schedules.0.workload: k: must be a whole"),
+        (lambda e: e.append(e[0] | {"config": {}}), "schedules.1: pins another config"),
+    ],
+)
+def test_lock_entry_that_can_match_nothing_is_refused(edit, message, tmp_path):
+    result = edited_lock(tmp_path, edit)
+    assert (result.returncode, message in result.stderr) == (2, True)

@@ -339,3 +339,25 @@ def test_detection_head_with_log2_levels(count):
 def test_mistake_in_a_graph_is_named(function, shape, message):
     with pytest.raises(tuner.InputError, match=message):
         tuner.compile(graph_of(function, x=shape))
+
+
+@pytest.mark.parametrize("is_typical", [False, True])
+@pytest.mark.parametrize(
+    ("a_size", "b_size"), [((5, 6), (1, 1)), ((5, 6), (5, 1)), ((1, 1), (4, 3)), ((1, 6), (5, 1))]
+)
+def test_addition_after_a_convolution_may_broadcast_at_run_time(a_size, b_size, is_typical):
+    rng, graph = np.random.default_rng(0), tuner.Graph()
+    weight = rng.standard_normal((8, 8, 1, 1), np.float32)
+    layer = graph.apply("group_conv2d", graph.input("a", ["n", 8, "H", "W"]), weight)
+    graph.output(
+        graph.apply("relu", graph.apply("add", layer, graph.input("b", ["n", 8, "h", "w"])))
+    )
+    shapes = {"a": (2, 8, *a_size), "b": (2, 8, *b_size)}
+    model = tuner.compile(graph, shapes=shapes if is_typical else None)
+    for sizes in (shapes.values(), [shapes["a"]] * 2):
+        a, b = (rng.standard_normal(shape, np.float32) for shape in sizes)
+        expected = np.maximum(np.einsum("nchw,oc->nohw", a, weight[..., 0, 0]) + b, 0)
+        np.testing.assert_allclose(model(a, b)[0], expected, atol=1e-5)
+    assert [workload.residual for workload in tuner.workloads(graph, shapes=shapes)] == [False]
+    with pytest.raises(tuner.ArrayError, match="sizes 2 and 3 do not broadcast"):
+        model(np.ones((1, 8, 2, 2), np.float32), np.ones((1, 8, 3, 3), np.float32))

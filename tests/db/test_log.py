@@ -1,5 +1,7 @@
 import shutil
 import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from subprocess import PIPE
 
@@ -10,7 +12,9 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import Boolean, MetaData, Table
 
 import tuner
-from tests.support import ROOT, engine, make_trial, python
+from scripts.cluster.pgbouncer import PgBouncer, find_pgbouncer
+from scripts.cluster.service import scratch_folder
+from tests.support import ROOT, engine, make_trial, python, skip_unless_in_ci
 from tuner.core.job import Job
 from tuner.core.schedule import key_for
 from tuner.core.trial import Phase, Status
@@ -237,3 +241,42 @@ def test_sixteen_processes_may_create_and_write_one_log_at_once(database):
         print(file=writer.stdin, flush=True)
     assert [writer.communicate()[1] for writer in writers] == [""] * 16
     assert len(tuner.Log(database).latest_trials(200)) == 160
+
+
+def test_leader_of_an_unfinished_run_keeps_the_defaults_time(log, target):
+    finals = [make_trial(WORKLOAD, target, s, {"rows": rows}) for s, rows in ((6.0, 6), (5.0, 1))]
+    log.settle(finals, default=finals[0])
+    log.add_trial(make_trial(WORKLOAD, target, 4.0, {"rows": 2}))
+    record = best(log, target)
+    assert (record.latency, record.default_latency, record.settled) == (4.0, 6.0, False)
+
+
+@pytest.mark.parametrize("skew", [-3600, 3600])
+def test_lease_is_not_taken_by_a_host_whose_clock_is_off(log, monkeypatch, skew):
+    now = time.time
+    with monkeypatch.context() as first_host:
+        first_host.setattr(time, "time", lambda: now() + skew)
+        assert log.lease.renew("first", [{"name": "worker"}])
+    for other_skew in (0, 2 * abs(skew)):
+        monkeypatch.setattr(time, "time", lambda other_skew=other_skew: now() + other_skew)
+        assert not log.lease.renew("second", [])
+        assert log.lease.workers() == [{"name": "worker"}]
+
+
+def test_log_works_behind_pgbouncer(postgres, target):
+    if not find_pgbouncer():
+        skip_unless_in_ci("needs PgBouncer")
+
+    def work(number):
+        with tuner.Log(pool.url) as log:
+            log.add_device(target.device)
+            for _ in range(12):  # often enough for psycopg to prepare a statement
+                log.add_trial(make_trial(WORKLOAD, target, 1.0 + number))
+                log.lease.renew(str(number), [])
+                assert best(log, target).latency <= 1.0 + number
+
+    with scratch_folder() as folder, PgBouncer(folder, postgres.new_database()) as pool:
+        with ThreadPoolExecutor(6) as clients:
+            list(clients.map(work, range(6)))
+        with tuner.Log(pool.url) as log:
+            assert (len(log.latest_trials(99)), best(log, target).latency) == (72, 1.0)

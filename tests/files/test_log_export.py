@@ -196,3 +196,22 @@ def test_export_of_each_format_version_is_imported(name):
     tuner.import_log(ROOT / "tests" / "files" / name, db=(log := tuner.Log()))
     assert contents(log)[2][0].settled
     assert len(contents(log)[1]) == 6
+
+
+@pytest.mark.parametrize(
+    "claim", [{"samples": (1e-15,)}, {"knobs": {"rows": 999}}, {"template_version": 999}]
+)
+def test_winner_that_cannot_be_vouched_for_displaces_none_on_import(claim, target, tmp_path):
+    workload, file = tuner.Workload("dense", m=8, n=64, k=32), tmp_path / "other.jsonl"
+    with tuner.Log() as ours, tuner.Log(tmp_path / "other.db") as theirs:
+        tuned, doubtful = (
+            make_trial(workload, target, 1e-3),
+            make_trial(workload, target, 1e-4, **claim),
+        )
+        for log, trial in ((ours, tuned), (theirs, doubtful)):
+            log.add_device(target.device)
+            log.settle([trial], default=trial)
+        tuner.export_log(file, db=theirs)
+        with pytest.warns(tuner.TunerWarning, match="does not replace the schedule"):
+            assert tuner.import_log(file, db=ours).new == 1
+    assert tuner.best(workload, target, strict=True).trial == tuned.id

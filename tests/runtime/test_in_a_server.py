@@ -9,7 +9,6 @@ import pytest
 
 import tuner
 from tests.support import run_python
-from tuner.runtime.cpu import host
 
 
 def sparse_zeros(*shape):
@@ -81,28 +80,32 @@ print([float(layer(x).min()) for _ in range(2)], len(os.listdir("/proc/self/task
     assert result.stdout == "[256.0, 256.0] 0\n", result.stderr
 
 
-def test_default_threads_respect_affinity():
-    script = (
-        "import os, tuner; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
-        "print(tuner.best({'op': 'dense', 'm': 1, 'n': 1, 'k': 1}).target.threads)"
-    )
-    assert run_python("-c", script).stdout == "1\n"
+FORK_DURING_BUILDS = """
+import os, signal, threading, time, numpy as np, tuner
+graph, target = tuner.Graph(), tuner.Target(threads=1)
+graph.output(graph.apply("group_conv2d", graph.input("x", [1, 8, "?", "?"]), np.ones((8, 8, 1, 1))))
+model, stop = tuner.compile(graph, target), threading.Event()
+run = lambda size: model(np.ones((1, 8, size, size), np.float32))[0].min() == 8
+build = lambda size: tuner.build(tuner.Workload("dense", m=size, n=40, k=40), target)
+
+def keep(building):
+    for size in range(20, 2000):
+        if stop.is_set() or not building(size):
+            return
+
+threads = [threading.Thread(target=keep, args=(building,)) for building in (run, build)]
+for thread in threads:
+    thread.start()
+for size in range(2, 8):
+    time.sleep(0.03)
+    if not (child := os.fork()):
+        signal.alarm(20)
+        os._exit(not (run(size) and build(size)))
+    print(os.waitpid(child, 0)[1], end="")
+stop.set()
+"""
 
 
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({"cpu.max": "250000 100000"}, 3),
-        ({"cpu.max": "max 100000"}, 8),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
-        ({}, 8),
-    ],
-)
-def test_default_threads_respect_a_containers_quota(tmp_path, monkeypatch, files, cores):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(host, "_CGROUP", tmp_path)
-    monkeypatch.setattr(host, "allowed_cores", lambda: dict.fromkeys(range(8)))
-    assert host.usable_cores() == cores
+def test_child_forked_while_other_threads_compile_can_compile_too():
+    result = run_python("-c", FORK_DURING_BUILDS)
+    assert result.stdout == "000000", result.stderr

@@ -5,11 +5,13 @@ import pytest
 
 import tests.plugins.faulty  # noqa: F401
 import tuner
+from tests.server.api import ENDLESS
 from tests.support import assert_right, make_trial, random_inputs, run_python
 from tuner.core.schedule import key_for
 from tuner.core.space import config_key
 from tuner.runtime.cpu.host import allowed_cores
 from tuner.search import loop
+from tuner.templates import revisions
 from tuner.templates.catalog import Catalog
 
 WORKLOAD = tuner.Workload("dense", m=16, n=64, k=48, bias=True, activation="relu")
@@ -201,3 +203,34 @@ def test_script_needs_no_main_guard(tmp_path):
         "import tuner\nprint(tuner.tune(tuner.Workload('dense', m=2, n=2, k=2), trials=2).trials)"
     )
     assert run_python(script).stdout == "2\n"
+
+
+@pytest.mark.slow("waits out a time limit")
+def test_time_limit_stops_a_reference_and_the_other_workloads_are_tuned(target):
+    with pytest.warns(tuner.TunerWarning, match="ran out before any kernel was checked for group"):
+        endless, small = tuner.tune([ENDLESS, WORKLOAD], target, time_limit=1)
+    assert (endless.best, small.best.phase) == (None, "final")
+    with pytest.raises(tuner.TuningError, match="allow more time"):
+        tuner.tune(ENDLESS, target, time_limit=0.1)
+
+
+def test_run_that_is_interrupted_keeps_and_shows_the_defaults_time(target):
+    first, shown = tuner.tune(WORKLOAD, target, trials=2), []
+
+    def interrupt(result):
+        if result.trials == 3:
+            shown.append(result.default_latency)
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        tuner.tune(WORKLOAD, target, progress=interrupt)
+    assert shown == [first.default_latency] == [tuner.Log().records()[0].default_latency]
+
+
+def test_changed_built_in_kernel_stays_exact_and_its_old_times_are_hints(target, monkeypatch):
+    first = tuner.tune(WORKLOAD, target, trials=3)
+    monkeypatch.setitem(revisions._revisions(), "cpu_dense", 10**6)
+    assert tuner.best(WORKLOAD, target, strict=True).config == first.config
+    tuner.tune(WORKLOAD, target, trials=3)
+    again = logged(WORKLOAD, target)[3]
+    assert (again.config, again.code) == (first.config, "revision-1000000")

@@ -5,6 +5,8 @@ import httpx
 from tests.support import wait_until
 
 DENSE = {"op": "dense", "m": 8, "n": 64, "k": 48, "bias": True}
+# Its tensors are small enough to be accepted, and its reference takes hours.
+ENDLESS = {"op": "group_conv2d", "input": [1, 1, 3000, 3000], "out_channels": 1, "kernel": 1001}
 
 
 class Api(httpx.Client):

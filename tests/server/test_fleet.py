@@ -13,7 +13,7 @@ import tuner
 from scripts.cluster.rabbitmq import self_signed
 from scripts.cluster.service import Server, Worker
 from tests.cuda.gpus import GPUS
-from tests.server.api import DENSE, Api, assert_counted_once
+from tests.server.api import DENSE, ENDLESS, Api, assert_counted_once
 from tests.support import ROOT, assert_right, random_inputs, run_tuner, wait_until
 from tuner.measure import rpc
 from tuner.measure.locks import exclusive_cores, lock_folder
@@ -210,6 +210,8 @@ def test_malformed_messages_are_dropped_and_logged(api, server, start_worker, ra
         reply,
         reply | {"trials": [trial | {"samples": [-1]}]},
         reply | {"trials": [trial | {"id": "x"}]},
+        reply | {"trials": [trial | {"samples": [1e-15]}]},
+        reply | {"trials": [trial | {"template_version": 999}]},
         reply | {"trials": [trial | {"workload": {}, "phase": "final"}]},
     ]
     with app.connection_for_write() as connection:
@@ -259,3 +261,46 @@ def test_job_shares_its_time_among_workloads_and_settles_each(api, start_worker)
     assert [(result["state"], result["uses"]) for result in results] == [("done", 2), ("done", 1)]
     assert [record["settled"] for record in api.read("/v1/schedules")["schedules"]] == [True, True]
     assert_counted_once(api, job, sum(result["trials"] for result in results))
+
+
+def test_worker_gives_up_a_reference_when_its_job_is_cancelled_or_out_of_time(api, start_worker):
+    worker = start_worker()
+    api.workers(1)
+    cancelled = api.submit(ENDLESS)
+    wait_until(lambda: api.workers(1)[0]["busy"])
+    api.post(f"/v1/jobs/{cancelled}/cancel")
+    api.job_in(api.submit(trials=2), "done")
+    assert "ran out" in api.job_in(api.submit(ENDLESS, time_limit=1), "failed")["message"]
+    api.job_in(api.submit(DENSE | {"m": 3}, trials=2), "done")
+    assert worker.output.read_text().count("no longer wants") == 2
+
+
+def test_fleet_works_where_queues_are_quorum_by_default(running, tmp_path, rabbitmq):
+    broker = {"TUNER_BROKER": rabbitmq.add_virtual_host("quorum", default_queue_type="quorum")}
+    api = running(Api(running(Server(tmp_path, broker)).url))
+    worker = running(Worker(tmp_path, broker))
+    wait_until(lambda: worker.process.poll() is not None or api.read("/v1/workers")["workers"])
+    api.job_in(api.submit(trials=3), "done")
+    assert worker.process.poll() is None
+
+
+def test_worker_that_the_broker_turns_away_exits_with_a_failure(rabbitmq):
+    url = rabbitmq.add_virtual_host("closed", default_queue_type="classic")
+    with rpc.celery_app(url).connection_for_write() as connection:
+        connection.default_channel.queue_declare(rpc.device_queue(CPU).name, exclusive=True)
+        result = run_tuner("worker", env={"TUNER_BROKER": url})
+    assert (result.returncode, "RESOURCE_LOCKED" in result.stderr) == (1, True)
+
+
+def test_server_tells_a_mended_plugins_trials_from_its_old_ones(running, tmp_path, broker):
+    def trials_with(broken):
+        settings = broker | {"PYTHONPATH": str(ROOT), "BROKEN": broken}
+        flags = ["--plugin", "tests.plugins.mendable"]
+        with Server(tmp_path, settings, flags=flags) as server, Worker(tmp_path, settings, *flags):
+            api = running(Api(server.url))
+            api.workers(1)
+            job = api.job_in(api.submit({"op": "triple"}, strategy="grid"), "done")
+            return job["progress"]["trials"], job["progress"]["failures"]
+
+    assert trials_with("wrong:2") == (3, {"wrong_result": 1})
+    assert trials_with("") == (1, {})

@@ -3,11 +3,13 @@
 import json
 import os
 import signal
+import sqlite3
+from contextlib import closing
 
 import pytest
 
 import tuner
-from tests.server.api import DENSE, Api, assert_counted_once
+from tests.server.api import DENSE, ENDLESS, Api, assert_counted_once
 from tests.support import (
     assert_right,
     children_of,
@@ -96,3 +98,40 @@ def test_port_in_use_gets_one_line(server):
     result = run_tuner("serve", "--port", server.url.rpartition(":")[2])
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert "Address already in use" in result.stderr
+
+
+@pytest.mark.slow("waits out a time limit")
+def test_time_limit_stops_a_job_in_its_reference(api):
+    alone = api.job_in(api.submit(ENDLESS, time_limit=1), "failed")
+    assert "ran out before any kernel was checked for group_conv2d" in alone["message"]
+    mixed = api.job_in(api.submit(DENSE, ENDLESS, time_limit=2), "done")
+    assert "ran out before any kernel was checked for group_conv2d" in mixed["message"]
+    assert [result["trials"] > 0 for result in mixed["results"]] == [True, False]
+
+
+@pytest.mark.slow("runs long jobs")
+def test_cancel_stops_a_job_in_its_reference_and_one_that_waits_for_the_cores(api, server):
+    def measuring_processes():
+        return [pid for runner in children_of(server.process.pid) for pid in children_of(runner)]
+
+    every_core = {"threads": None}
+    endless = api.submit(ENDLESS, **every_core)
+    (measuring,) = wait_until(measuring_processes)
+    waiting = api.submit(trials=1, **every_core)
+    api.job_when(waiting, lambda job: job["results"][0]["state"] == "searching")
+    for job in (waiting, endless):
+        api.post(f"/v1/jobs/{job}/cancel")
+    wait_until(lambda: not is_running(measuring), seconds=10)
+    api.job_in(api.submit(DENSE | {"m": 3}, trials=1, **every_core), "done")
+    assert api.trials(waiting) == []
+
+
+def test_job_whose_row_is_damaged_fails_alone(api, db):
+    job = api.submit(trials=10**5)
+    api.job_past(job, 1)
+    with closing(sqlite3.connect(db, timeout=30)) as log, log:
+        log.execute("UPDATE jobs SET workloads = '{oops'")
+    assert "workloads in the log is damaged" in api.job_in(job, "failed")["message"]
+    api.post(f"/v1/jobs/{job}/cancel")
+    api.job_in(api.submit(DENSE | {"m": 3}, trials=1), "done")
+    assert len(api.read("/v1/jobs")["jobs"]) == 2

@@ -1,11 +1,17 @@
 """`db="http://..."`."""
 
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import httpx
 import pytest
 
 import tuner
+from scripts.cluster.program import free_port
 from tests.server.api import DENSE
-from tests.support import assert_right, random_inputs, run_tuner
+from tests.support import assert_right, engine, make_trial, random_inputs, run_tuner
 from tuner.client import http, remote_log
+from tuner.logs import open_log
 
 OTHER = DENSE | {"m": 5}
 
@@ -66,3 +72,111 @@ def test_transfer_and_invalidation_work_through_the_service(routes_only, db, tar
     assert tuner.best(DENSE, target, db=url).origin.workload == near
     again = run_tuner("log", "invalidate", "--job", job, "--db", url)
     assert (again.returncode, "no such trials" in again.stderr) == (2, True)
+
+
+def test_more_workloads_than_one_request_holds_are_looked_up_missed_and_submitted(
+    routes_only, db, target, tmp_path
+):
+    url, workloads = (
+        routes_only(db),
+        [tuner.Workload.from_dict(DENSE | {"m": m}) for m in range(1, 2102)],
+    )
+    with open_log(url) as log:
+        log.add_trial(trial := make_trial(workloads[-1], target, 1.0))
+        answers = log.find(workloads, target)
+        log.add_misses(workloads, target)
+        missed = log.missed(target.device.name)
+    assert [answer.record and answer.record.trial for answer in answers] == [None] * 2100 + [
+        trial.id
+    ]
+    assert sorted(workload["m"] for workload, _ in missed) == list(range(1, 2102))
+
+    result = run_tuner("tune", "--missed", "--time", "2101", "--server", url, "--detach")
+    with tuner.Log(db) as log:
+        jobs = list(map(log.jobs.get, result.stdout.split()))
+    assert [(len(job.workloads), job.time_limit) for job in jobs] == [
+        (n, n) for n in (1000, 1000, 101)
+    ]
+
+
+@pytest.fixture
+def proxy(routes_only, db):
+    """Stands before the service. It answers with its `refusals` first, then passes requests on."""
+    service = routes_only(db)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            if server.refusals:
+                (status, headers), content = server.refusals.pop(0), b"<html>"
+            else:
+                kind = {"Content-Type": "application/json"}
+                answer = httpx.post(
+                    service + self.path, content=body, headers=kind, trust_env=False
+                )
+                status, headers, content = answer.status_code, {}, answer.content
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": len(content)}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(content)
+
+        def log_message(self, *arguments):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.refusals, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("status", [408, 429])
+def test_proxy_that_says_to_try_later_gets_retries_and_then_the_cache(proxy, target, status):
+    with tuner.Log() as log:
+        log.add_trial(trial := make_trial(tuner.Workload.from_dict(DENSE), target, 1.0))
+    proxy.refusals = [(status, {})] * 2
+    assert tuner.best(DENSE, target, db=proxy.url, strict=True).trial == trial.id
+    proxy.refusals = [(status, {})] * 3
+    with pytest.warns(tuner.TunerWarning, match=f"{status} .* using the cached schedule"):
+        assert tuner.best(DENSE, target, db=proxy.url).trial == trial.id
+
+
+def test_redirect_names_where_it_leads(proxy):
+    proxy.refusals = [(301, {"Location": "https://127.0.0.1:1/tuner/v1/schedules/lookup"})]
+    with pytest.raises(tuner.LogError, match=r"redirects to https://127.0.0.1:1/tuner \(301\)"):
+        tuner.best(DENSE, db=proxy.url)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("HTTP_PROXY", "gopher://user:secret@127.0.0.1:1"),
+        ("https_proxy", "http://user:secret@127.0.0.1:port"),
+        ("ALL_PROXY", "socks4://127.0.0.1:1"),
+        ("SSL_CERT_FILE", "/nowhere.pem"),
+    ],
+)
+def test_unusable_variable_is_named_without_its_password(routes_only, db, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(tuner.InputError, match=f"cannot use .*{name}") as refusal:
+        tuner.best(DENSE, db=routes_only(db))
+    assert "secret" not in str(refusal.value)
+
+
+def test_proxy_that_is_down_is_named(routes_only, db, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    with pytest.warns(tuner.TunerWarning, match="through the proxy in .*http_proxy"):
+        assert tuner.best(DENSE, db=routes_only(db)).source == "default"
+
+
+def test_damaged_row_of_the_services_log_warns_the_client(routes_only, db, target):
+    url = routes_only(db)
+    with tuner.Log() as log:
+        log.add_trial(make_trial(tuner.Workload.from_dict(DENSE), target, 1.0))
+    with engine(str(db)).begin() as connection:
+        connection.exec_driver_sql("UPDATE schedules SET config = '{oops'")
+    with pytest.warns(tuner.TunerWarning, match="config of its schedule in the log is damaged"):
+        assert tuner.best(DENSE, target, db=url).source == "default"

@@ -1,6 +1,9 @@
 """The routes, on both databases."""
 
 import json
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -8,6 +11,8 @@ import tuner
 from tests.cuda.gpus import GPUS
 from tests.server.api import DENSE, Api
 from tests.support import make_trial, run_python
+from tuner.core.trial import Status
+from tuner.db.database import Database
 from tuner.server.routes import jobs
 
 WORKLOAD = tuner.Workload.from_dict(DENSE)
@@ -185,3 +190,67 @@ def test_schemathesis_finds_no_server_error(api, tmp_path):
     result = run_python(*command, cwd=tmp_path)
     assert result.returncode == 0, result.stdout[-6000:]
     assert api.read("/v1/jobs")["jobs"], "no request got past validation"
+
+
+FALSE_CLAIMS = [
+    ({"knobs": {"rows": 999}}, "config"),
+    ({"knobs": {"unknown_knob": 1}}, "config"),
+    ({"samples": (1e-15,)}, "samples"),
+    ({"samples": (1e-8,)}, "samples"),
+    ({"samples": (1e-15, 1e-3, 1e-3)}, "samples"),
+]
+FOREIGN_CLAIMS = [{"template_version": 999}, {"template_version": 0}, {"knobs": {"template": "x"}}]
+
+
+def posted_after_tuning(api, target, claim, is_final):
+    """The answer to a faster trial that makes this claim, which must leave the schedule alone."""
+    add(api, tuned := make_trial(WORKLOAD, target, 1e-3), default=tuned.id)
+    trial = make_trial(WORKLOAD, target, 1e-4, **claim)
+    answer = add(api, trial, default=trial.id if is_final else None)
+    (schedule,) = api.post("/v1/schedules/lookup", json=JOB | {"threads": 1}).json()["schedules"]
+    assert (schedule["source"], schedule["trial"]) == ("exact", tuned.id)
+    return answer
+
+
+@pytest.mark.parametrize("is_final", [False, True])
+def test_trial_that_cannot_be_true_is_refused(api, target, is_final):
+    for claim, field in FALSE_CLAIMS:
+        answer = posted_after_tuning(api, target, claim, is_final)
+        assert (answer.status_code, answer.json()["field"]) == (422, f"trials[0].{field}")
+
+
+@pytest.mark.parametrize("is_final", [False, True])
+def test_trial_of_other_code_is_kept_but_displaces_nothing(api, target, is_final):
+    crash = {"template_version": 999, "status": Status.CRASH}
+    for claim in [*FOREIGN_CLAIMS, crash]:
+        (warning,) = posted_after_tuning(api, target, claim, is_final).json()["warnings"]
+        assert "cannot replace its schedule" in warning
+        assert api.read("/v1/trials", newest=True)["trials"][0]["invalidated"]
+
+
+def test_trial_of_other_code_serves_a_workload_that_has_no_schedule(api, target):
+    add(api, trial := make_trial(WORKLOAD, target, 1e-3, template_version=0))
+    assert [record["trial"] for record in api.read("/v1/schedules")["schedules"]] == [trial.id]
+
+
+def test_clients_at_once_never_overfill_the_queue(api, monkeypatch):
+    monkeypatch.setattr(jobs, "MAX_QUEUED_JOBS", 5)
+    with ThreadPoolExecutor(50) as clients:
+        answers = list(clients.map(lambda _: api.post("/v1/jobs", json=JOB), range(50)))
+    assert Counter(answer.status_code for answer in answers) == {202: 5, 429: 45}
+    assert len(api.read("/v1/jobs")["jobs"]) == 5
+
+
+def test_idle_event_readers_share_one_query_and_all_hear_of_a_change(api, running, monkeypatch):
+    queued, reads, read = [api.submit() for _ in range(3)], [], Database.read
+    streams = [running(api.stream("GET", f"/v1/jobs/{job}/events")) for job in queued * 20]
+    readers = [filter(None, stream.iter_lines()) for stream in streams]
+    assert all('"queued"' in next(reader) for reader in readers)
+
+    monkeypatch.setattr(Database, "read", lambda *query: reads.append(query) or read(*query))
+    began = time.monotonic()
+    time.sleep(1)
+    assert len(reads) <= 4 * (time.monotonic() - began) + 4
+    for job in queued:
+        api.post(f"/v1/jobs/{job}/cancel")
+    assert all(['"cancelled"' in line for line in reader] == [True] for reader in readers)

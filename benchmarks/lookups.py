@@ -24,6 +24,7 @@ from tuner.db.database import Database
 from tuner.templates.catalog import Catalog
 
 _TURNS = 200
+_READERS = 300  # of event streams
 _TARGET = ResolvedTarget(tuner.devices()[0], 1)
 
 
@@ -87,6 +88,22 @@ def medians(rivals: Sequence[Callable[[int], float]]) -> list[float]:
     return [statistics.median(column) for column in zip(*samples, strict=True)]
 
 
+def with_readers(url: str, rival: Callable[[int], float]) -> list[float]:
+    """While each of many readers follows a job of its own, for a device that no worker has."""
+    absent = replace(_TARGET.device, model="Absent")
+    with ExitStack() as stack:
+        limits = httpx.Limits(max_connections=None)
+        client = stack.enter_context(httpx.Client(base_url=url, limits=limits))
+        client.post("/v1/trials", json={"device": absent.to_dict(), "trials": []})
+        job = {"workloads": [layer(0)], "target": absent.name}
+        paths = [client.post("/v1/jobs", json=job).headers["Location"] for _ in range(_READERS)]
+        for path in paths:
+            stack.enter_context(client.stream("GET", f"{path}/events"))
+            stack.callback(client.post, f"{path}/cancel")
+        time.sleep(3)  # for the runner to say what each job waits for
+        return medians([rival])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--postgres", action="store_true", help="instead of SQLite")
@@ -104,6 +121,12 @@ def main() -> None:
         time.sleep(3)  # for the job runners to finish starting
         small, large = rivals
         idle = {kind: medians([small[kind], large[kind]]) for kind in large}
+
+        (alone,), (watched,) = (
+            medians([large["one hit"]]),
+            with_readers(server.url, large["one hit"]),
+        )
+        print(f"One hit takes {watched / alone:.2f} times as long with {_READERS} idle readers.\n")
 
         job = {"workloads": [{"op": "dense", "m": 128, "n": 768, "k": 768}], "time_limit": 600}
         path = client.post("/v1/jobs", json=job).headers["Location"]

@@ -22,6 +22,7 @@ from benchmarks.torch_networks import CASES, Case, load
 from tuner.cli.output import latency
 
 _TURN_SECONDS = 0.2
+_SIDES = ("default", "frozen", "eager", "Inductor")
 _OURS_TO_RUN = ("addmm", "mm", "mean", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 
 
@@ -45,13 +46,15 @@ def check(case: Case, compiled: Callable[..., Any]) -> None:
 
 def measure(case: Case, seconds: float, db: Path) -> dict[str, float]:
     torch.compiler.reset()
-    options = {"db": db, "tune": seconds or None}
+    options = {"db": db, "tune": seconds / 2 or None}  # both of ours tune, into one log
     ours, x = torch.compile(case.module, backend="tuner", options=options), case.calls[0]
-    frozen = torch.compile(copy.deepcopy(case.module), dynamic=False)
+    frozen = torch.compile(case.module, backend="tuner", options=options | {"frozen": True})
+    inductor = torch.compile(copy.deepcopy(case.module), dynamic=False)
     with torch._inductor.config.patch(freezing=True):
-        frozen(x)
-    check(case._replace(calls=[x]), ours)
-    sides = {"tuner": ours, "eager": case.module, "Inductor": frozen}
+        inductor(x)
+    for model in (frozen, ours):
+        check(case._replace(calls=[x]), model)
+    sides = {"frozen": frozen, "default": ours, "eager": case.module, "Inductor": inductor}
     runners = [Runner(name, partial(module, x)) for name, module in sides.items()]
     times = race(runners, partial(time_calls, torch.get_num_threads()), turn_seconds=_TURN_SECONDS)
 
@@ -66,16 +69,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", default=CASES, help=", ".join(CASES))
     parser.add_argument("--seconds", type=float, default=180, help="of tuning each; 0 for none")
-    arguments, ratios = parser.parse_args(), []
+    arguments = parser.parse_args()
     print(f"{torch.get_num_threads()} threads; {arguments.seconds:.0f} s of tuning each\n")
-    print_header("model", "eager over ours", "Inductor over ours", "tuner", "eager", "Inductor")
-    for name in arguments.models:
+    pairs = [(peer, ours) for ours in ("default", "frozen") for peer in ("eager", "Inductor")]
+    print_header("model", *(f"{peer} over {ours}" for peer, ours in pairs), *_SIDES)
+
+    def add_row(name: str, case: Case) -> list[float]:
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-            seconds = measure(load(name), arguments.seconds, Path(folder) / "log.db")
-        ratios.append([seconds[peer] / seconds["tuner"] for peer in ("eager", "Inductor")])
-        print_row(name, *(f"{ratio:.2f}" for ratio in ratios[-1]), *map(latency, seconds.values()))
+            seconds = measure(case, arguments.seconds, Path(folder) / "log.db")
+        row = [seconds[peer] / seconds[ours] for peer, ours in pairs]
+        print_row(name, *(f"{r:.2f}" for r in row), *(latency(seconds[side]) for side in _SIDES))
+        return row
+
+    ratios = [add_row(name, load(name)) for name in arguments.models]
     means = (statistics.geometric_mean(column) for column in zip(*ratios, strict=True))
-    print_row("geometric mean", *(f"**{mean:.2f}**" for mean in means), "", "", "")
+    print_row("geometric mean", *(f"**{mean:.2f}**" for mean in means), *[""] * len(_SIDES))
+    if "BERT" in arguments.models:  # with so few rows, reading the weights is all the work
+        case = load("BERT")
+        add_row("BERT, 4 tokens", case._replace(calls=[case.calls[0][:, :4]]))
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    require_supported_system()
+    pass
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
@@ -58,6 +58,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a label in an ASCII locale
     try:
+        require_supported_system()
         code = app(prog_name="tuner", standalone_mode=False)
         sys.stdout.flush()
         sys.exit(code)

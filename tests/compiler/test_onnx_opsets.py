@@ -109,6 +109,8 @@ def test_every_operator_means_the_same_either_way_at_every_opset(cases):
         found = list(meanings(case))
         if not found or not agrees(list(map(as_floats, case.data_sets[0][1])), found[-1][-1]):
             continue  # ONNX Runtime and ONNX dispute this case
+        if operator == "Attention" and "past" in case.name and "causal" in case.name:
+            continue  # before opset 25 its mask does not always start where the specification says
         for node, inputs, opset, expected in found:
             floats = [name for name in list(inputs)[:1] if inputs[name].dtype == np.float32]
             on_constants = outcome(node, inputs, opset)

@@ -4,11 +4,14 @@ The child would inherit that thread's locks (tuner's, LLVM's, SQLite's and the i
 with no thread to release them.
 """
 
+import logging  # noqa: F401 - see `register_at_fork` below
 import os
 import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_LONGEST_WAIT = 120  # seconds; a build that needs something of the forking thread's would never end
 
 
 class _Gate:
@@ -32,7 +35,9 @@ class _Gate:
     def before_fork(self) -> None:
         self._changed.acquire()
         self._waiting_forks += 1
-        self._changed.wait_for(lambda: self._depths.keys() <= {threading.get_ident()})
+        self._changed.wait_for(
+            lambda: self._depths.keys() <= {threading.get_ident()}, _LONGEST_WAIT
+        )
 
     def after_fork_in_parent(self) -> None:
         self._waiting_forks -= 1
@@ -41,9 +46,12 @@ class _Gate:
 
     def after_fork_in_child(self) -> None:
         self._changed, self._waiting_forks = threading.Condition(), 0
+        for gone in self._depths.keys() - {threading.get_ident()}:
+            del self._depths[gone]
 
 
 _gate = _Gate()
+# The latest hook runs first. That of `logging` takes a lock that builds need, so it must be older.
 os.register_at_fork(
     before=_gate.before_fork,
     after_in_parent=_gate.after_fork_in_parent,

@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 
 from tuner.core.device import InstructionSet
 from tuner.core.errors import CompileError
-from tuner.core.forks import delaying_forks
+from tuner.core.forks import delaying_forks, hold_over_forks
 
 COMPILER_VERSION = (
     f"llvmlite {llvmlite.__version__}, LLVM {'.'.join(map(str, llvm.llvm_version_info))}"
@@ -19,6 +19,7 @@ COMPILER_VERSION = (
 
 _GENERIC_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
 _lock = threading.Lock()  # a target machine serves one compilation at a time
+hold_over_forks(llvm.ffi.lib._lock)  # any thread that drops a kernel takes it, to unload the code
 
 
 def initialise_llvm() -> None:

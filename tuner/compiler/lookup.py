@@ -17,7 +17,6 @@ from tuner.templates.catalog import Catalog
 from tuner.templates.transfer import transfer
 
 
-@delaying_forks()
 def best(
     workload: WorkloadLike,
     target: TargetLike = "cpu",
@@ -33,7 +32,7 @@ def best(
     its first typical size; `workload.typical()` lists them all.
     """
     typical = as_workload(workload).typical()
-    with open_log(db) as log:
+    with delaying_forks(), open_log(db) as log:
         resolved = resolve(target, log)
         return look_up([Catalog(item, resolved) for item in typical], log, strict, record_misses)[0]
 

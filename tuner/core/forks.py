@@ -9,7 +9,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 _LONGEST_WAIT = 120  # seconds; a build that needs something of the forking thread's would never end
 
@@ -19,6 +19,8 @@ class _Gate:
         self._changed = threading.Condition()
         self._depths: Counter[int] = Counter()  # of each thread that is building
         self._waiting_forks = 0
+        self.locks: list[AbstractContextManager[object]] = []
+        self._held = ExitStack()
 
     def enter(self) -> None:
         thread = threading.get_ident()
@@ -38,13 +40,17 @@ class _Gate:
         self._changed.wait_for(
             lambda: self._depths.keys() <= {threading.get_ident()}, _LONGEST_WAIT
         )
+        for lock in self.locks:
+            self._held.enter_context(lock)
 
     def after_fork_in_parent(self) -> None:
+        self._held.close()
         self._waiting_forks -= 1
         self._changed.notify_all()
         self._changed.release()
 
     def after_fork_in_child(self) -> None:
+        self._held.close()
         self._changed, self._waiting_forks = threading.Condition(), 0
         for gone in self._depths.keys() - {threading.get_ident()}:
             del self._depths[gone]
@@ -57,6 +63,11 @@ os.register_at_fork(
     after_in_parent=_gate.after_fork_in_parent,
     after_in_child=_gate.after_fork_in_child,
 )
+
+
+def hold_over_forks(lock: AbstractContextManager[object]) -> None:
+    """For a library's lock that threads take outside builds too. A fork takes it last."""
+    _gate.locks.append(lock)
 
 
 @contextmanager

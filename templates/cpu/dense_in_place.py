@@ -38,15 +38,19 @@ class CpuDenseInPlace(Template[DenseInPlace]):
     any_size = True
 
     def applies(self) -> bool:
-        return self.op.outputs_first or self.op.k <= LONGEST_SUM
+        return self._has_contiguous_columns or self.op.k <= LONGEST_SUM
 
     def kernel(self, k: Builder, config: Config) -> None:
         rows = even_size(max(self.op.m, 1), _TALLEST)
         width = min((self.device.registers - 4) // rows, _WIDEST)
-        if self.op.outputs_first:
+        if self._has_contiguous_columns:
             self._dot_products(k, rows, width)
         else:
             self._sum_of_rows(k, rows, width)
+
+    @property
+    def _has_contiguous_columns(self) -> bool:
+        return self.op.outputs_first or self.op.n == 1
 
     def _dot_products(self, k: Builder, tallest: int, widest: int) -> None:
         op, lanes, x = self.op, self.device.lanes, k["x"]

@@ -9,7 +9,7 @@ import tuner
 from benchmarks.torch_backend import check, left_to_pytorch
 from benchmarks.torch_networks import CASES, load
 from tests.support import forbid_compiling
-from tuner.compiler.from_torch import runner
+from tuner.compiler.from_torch import graph_builder
 from tuner.compiler.from_torch.gpu_node import GpuNode
 from tuner.compiler.from_torch.operators import TUNED
 
@@ -142,13 +142,13 @@ def test_misses_are_recorded_and_nothing_is_measured():
 
 
 def test_tuning_races_pytorch_and_leaves_it_what_we_lose(monkeypatch):
-    raced, race = [], runner.is_lost
+    raced, race = [], graph_builder.is_lost
 
     def rigged(workload, *arguments):
         raced.append(race(workload, *arguments))
         return workload.op == "dense"
 
-    monkeypatch.setattr(runner, "is_lost", rigged)
+    monkeypatch.setattr(graph_builder, "is_lost", rigged)
     module, x = small(), torch.randn(1, 3, 9, 9)
     model = compiled(module, tune="1s")
     torch.testing.assert_close(model(x), module(x))
@@ -165,14 +165,14 @@ def test_race_is_lost_by_the_slower_side(is_ours_slower, monkeypatch):
 
     owner, name = (tuner.Kernel, "__call__") if is_ours_slower else (nn.functional, "linear")
     module, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(2, 8)
-    race = runner.is_lost
+    race = graph_builder.is_lost
 
     def handicapped(*arguments):
         with monkeypatch.context() as during_the_race:
             during_the_race.setattr(owner, name, slowed(getattr(owner, name)))
             return race(*arguments)
 
-    monkeypatch.setattr(runner, "is_lost", handicapped)
+    monkeypatch.setattr(graph_builder, "is_lost", handicapped)
     model = compiled(module, tune="0.1s")
     torch.testing.assert_close(model(x), module(x))
     assert left_to_pytorch(partial(model, x)) == ({"aten::addmm"} if is_ours_slower else set())
@@ -235,7 +235,7 @@ def test_node_by_node_path_takes_only_what_is_tuned(layout, is_frozen, monkeypat
         taken = [n for n, reason in self._reasons.items() if not reason and n.target in TUNED]
         return {(node,): GpuNode(node, weights if is_frozen else {}) for node in taken}
 
-    monkeypatch.setattr(runner.Runner, "_pieces", node_by_node)
+    monkeypatch.setattr(graph_builder.GraphBuilder, "_pieces", node_by_node)
     module, x = small(), torch.randn(2, 3, 9, 9).contiguous(memory_format=layout)
     model = compiled(module)
     torch.testing.assert_close(model(x), module(x))

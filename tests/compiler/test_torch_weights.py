@@ -1,6 +1,7 @@
 """The PyTorch back end always computes with a module's present weights and state."""
 
 import copy
+import gc
 from functools import partial
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 import tuner
 from benchmarks.torch_backend import left_to_pytorch
 from tests.compiler.test_torch_backend import compiled, fresh, small  # noqa: F401
-from tests.support import forbid_compiling
+from tests.support import forbid_compiling, make_trial
 from tuner.compiler.from_torch import runner, weights
 from tuner.runtime.cpu.digest import Digest
 
@@ -189,3 +190,90 @@ def test_weight_that_keeps_changing_is_an_input_until_it_rests(builds):
     for _ in range(40):
         assert_same(model, module, x)
     assert (len(builds), left_to_pytorch(partial(model, x))) == (4, set())
+
+
+def test_every_weight_is_seen_however_the_pieces_have_been_cut():
+    class Joined(nn.Module):
+        """The scale adjoins the linear layer only once the convolution has left the piece."""
+
+        def __init__(self):
+            super().__init__()
+            self.conv, self.linear = nn.Conv2d(4, 4, 1), nn.Linear(4, 4)
+            self.scale = nn.Parameter(torch.randn(4))
+
+        def forward(self, x):
+            return self.linear(self.conv(x).sin().view(16, 4)) + x.view(16, 4) * self.scale
+
+    module, x = Joined(), torch.randn(1, 4, 4, 4)
+    model = compiled(module)
+    for _ in range(4):
+        module.conv.weight.data += 0.1
+        assert_same(model, module, x)
+    for parameter in module.parameters():
+        parameter.data += 1
+        assert_same(model, module, x)
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_tensor_that_is_assigned_anew_for_each_call_stops_rebuilding(is_kept, builds):
+    module, x, history = small(), torch.randn(1, 3, 9, 9), []
+    model = compiled(module)
+    for _ in range(8):
+        module[1].running_mean = module[1].running_mean + 0.1
+        history += [module[1].running_mean] if is_kept else []
+        assert_same(model, module, x)
+    assert len(builds) == 3
+
+
+def test_replacing_what_is_not_packed_neither_rebuilds_nor_keeps_old_builds(builds):
+    def watches():
+        gc.collect()
+        return sum(type(item) is weights.Watch for item in gc.get_objects())
+
+    module, tokens = nn.Sequential(nn.Embedding(5, 8), nn.Linear(8, 8)), torch.arange(5)
+    model, before = compiled(module), watches()
+    for _ in range(6):
+        module[0].weight = nn.Parameter(torch.randn(5, 8))
+        assert_same(model, module, tokens)
+    assert len(builds) == 1
+    assert watches() <= before + 1
+
+
+def test_parameter_with_no_memory_is_not_read():
+    with torch.device("meta"):
+        module, queries = nn.Linear(300, 300), nn.Parameter(torch.ones(40, 300))
+    assert compiled(lambda x: module(queries) + x)(queries.detach()).shape == (40, 300)
+
+
+class Rescaled(nn.Module):
+    def __init__(self, is_scaled):
+        super().__init__()
+        self.conv = nn.Conv2d(8, 8, 3, bias=False)
+        self.register_buffer("scale", torch.randn(1, 8, 1, 1) if is_scaled else None)
+        self.register_buffer("shift", torch.randn(1, 8, 1, 1))
+
+    def forward(self, x):
+        y = self.conv(x)
+        return ((y if self.scale is None else y * self.scale) + self.shift).relu()
+
+
+@pytest.mark.parametrize(("is_scaled", "is_strict"), [(True, False), (True, True), (False, True)])
+def test_log_with_buffers_folded_into_their_layer_is_still_exact(is_scaled, is_strict):
+    module, x = Rescaled(is_scaled), torch.randn(1, 8, 6, 6)
+    folded = nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU())
+    compiled(folded)(x)
+    (schedule,) = (e.schedule for e in tuner.torch_report() if e.op == "group_conv2d")
+    with tuner.Log() as log:
+        log.add_device(schedule.target.device)
+        log.add_trial(make_trial(schedule.workload, schedule.target, 1e-3))
+    model = compiled(module, strict=is_strict)
+    for _ in range(3):
+        assert_same(model, module, x)
+        module.shift.data += 1
+    assert [e.source for e in tuner.torch_report() if e.op == "group_conv2d"][-1] == "exact"
+
+
+def test_one_long_column_has_a_kernel():
+    module = nn.Linear(70000, 1)
+    assert_same(compiled(module), module, torch.randn(2, 70000))
+    assert [e.source for e in tuner.torch_report() if e.op == "dense_in_place"] == ["generated"]

@@ -50,13 +50,12 @@ def weight_like(
 ) -> set[fx.Node]:
     """The buffers that are used as weights are. The rest are taken for state."""
     own, found = derived_from(graph, {*parameters, *buffers}), set[fx.Node]()
-    for node in graph.nodes:
-        operands = [] if node in own else [n for n in node.all_input_nodes if n in own]
-        sources = ancestors(operands).intersection(buffers)
+    for node in (node for node in graph.nodes if node not in own):
         is_layer = node.target in (aten.convolution.default, BATCH_NORM)
+        if is_layer or (is_frozen and node.target in LINEAR):
+            found |= ancestors(own.intersection(node.all_input_nodes)).intersection(buffers)
         # A batch norm that is spelt out has a scale and a shift that several buffers make up.
-        is_norm = node.target in ARITHMETIC and len(sources) > 1 and _follows_a_convolution(node)
-        if is_layer or is_norm or (is_frozen and node.target in LINEAR):
+        elif len(sources := ancestors(_channel_terms(node, own)).intersection(buffers)) > 1:
             found |= sources
     return found
 
@@ -93,10 +92,20 @@ def _operand(layer: fx.Node, place: int) -> fx.Node:
     return operand
 
 
-def _follows_a_convolution(node: fx.Node) -> bool:
-    while node.target in ARITHMETIC and node.all_input_nodes:
-        node = node.all_input_nodes[0]
-    return node.target is aten.convolution.default
+def _channel_terms(node: fx.Node, own: Collection[fx.Node]) -> list[fx.Node]:
+    """What scales or shifts each channel on the way from a convolution to this node."""
+    terms = list[fx.Node]()
+    while node.target in ARITHMETIC:
+        terms += [n for n in node.all_input_nodes if n in own and _is_per_channel(n, node)]
+        if not (others := [n for n in node.all_input_nodes if n not in own]):
+            break
+        node = others[0]
+    return terms if node.target is aten.convolution.default else []
+
+
+def _is_per_channel(term: fx.Node, result: fx.Node) -> bool:
+    pixel_axes, shape = example(result).ndim - 2, getattr(example(term), "shape", ())
+    return all(size == 1 for size in shape[-pixel_axes:])
 
 
 def _has_fixed_shape(node: fx.Node) -> bool:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ class State(NamedTuple):
 
 
 class Watch:
-    """Watches tensors, which are given by their places among a call's arguments.
+    """Watches some `places` of a module's tensors, which are keyed as a call's arguments are.
 
     PyTorch counts changes in place, but not those through `.data`, NumPy or a fused optimiser, nor
     any to a tensor made in inference mode. So only those that are `promised` to change in no such
@@ -25,13 +26,18 @@ class Watch:
     """
 
     def __init__(
-        self, tensors: Mapping[int, torch.Tensor], promised: Collection[int], threads: int
+        self,
+        tensors: Mapping[int, torch.Tensor],
+        places: Collection[int],
+        promised: Collection[int],
+        threads: int,
     ) -> None:
+        self.places, watched = set(places), sorted(places)
         self._tensors = [(weakref.ref(tensor), tensor.data_ptr()) for tensor in tensors.values()]
         # The digest reads them, and no other tensor may come to lie at their addresses.
-        self._storages = [tensor.untyped_storage() for tensor in tensors.values()]
-        self._counted = [n for n in tensors if n in promised and not tensors[n].is_inference()]
-        self._hashed = [n for n in tensors if n not in promised]
+        self._storages = [tensors[n].untyped_storage() for n in watched]
+        self._counted = [n for n in watched if n in promised and not tensors[n].is_inference()]
+        self._hashed = [n for n in watched if n not in promised]
         self._digest = Digest([_span(tensors[n]) for n in self._hashed], threads)
 
     def read(self, arguments: Sequence[Any]) -> State:
@@ -48,30 +54,29 @@ class Watch:
 
     @property
     def is_abandoned(self) -> bool:
-        """Whether a tensor has gone, or has moved to other memory."""
+        """Whether any of the module's tensors has gone, or has moved to other memory."""
         pairs = ((reference(), address) for reference, address in self._tensors)
         return any(tensor is None or tensor.data_ptr() != address for tensor, address in pairs)
 
 
+@dataclass(frozen=True)
 class Changes:
     """Finds the `restless` weights: those that change between all calls, and so are state."""
 
-    def __init__(self) -> None:
-        self.restless: frozenset[int] = frozenset()
-        self._latest: set[int] = set()
-        self._calm_calls = 0
+    restless: frozenset[int] = frozenset()
+    latest: frozenset[int] = frozenset()
+    calm_calls: int = 0
 
     @property
     def are_settled(self) -> bool:
-        return not (self.restless or self._latest)
+        return not (self.restless or self.latest)
 
-    def note(self, changed: set[int]) -> None:
-        """Take the places that have changed since the call before."""
-        self._calm_calls = 0 if changed else self._calm_calls + 1
-        self.restless |= changed & self._latest
-        if self._calm_calls >= _CALM_CALLS:
-            self.restless = frozenset()
-        self._latest = changed
+    def after(self, changed: set[int]) -> "Changes":
+        """Given the places that have changed since the call before."""
+        calm_calls = 0 if changed else self.calm_calls + 1
+        if calm_calls >= _CALM_CALLS:
+            return Changes()
+        return Changes(self.restless | (self.latest & changed), frozenset(changed), calm_calls)
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

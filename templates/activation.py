@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tuner.codegen.builder import Builder
-from tuner.codegen.expressions import Expr, Index, erfc, exp, select
+from tuner.codegen.expressions import Expr, Index, erfc, flushed_exp, select
 from tuner.codegen.tensor import Tensor
 from tuner.ops.weighted import WeightedOp
 
@@ -39,5 +39,5 @@ def activate(k: Builder, activation: str, value: Expr) -> Expr:
         case "gelu":
             return x * 0.5 * erfc(x * -math.sqrt(0.5))
         case "silu":
-            return x / (exp(-x) + 1.0)
+            return x / (flushed_exp(-x) + 1.0)
     raise ValueError(f"no kernel for the activation {activation!r}")

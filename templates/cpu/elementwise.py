@@ -39,7 +39,7 @@ def _odd(x: Expr, series: Sequence[float], further_out: Expr) -> Expr:
 
 def _tanh(x: Expr) -> Expr:
     series = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835)
-    return _odd(x, series, 1.0 - 2.0 / (e.exp(e.absolute(x) * 2.0) + 1.0))
+    return _odd(x, series, 1.0 - 2.0 / (e.flushed_exp(e.absolute(x) * 2.0) + 1.0))
 
 
 def _erf(x: Expr) -> Expr:
@@ -54,7 +54,7 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "log": lambda x: e.log2(x) * math.log(2),
     "log2": e.log2,
     "negative": operator.neg,
-    "sigmoid": lambda x: 1.0 / (e.exp(-x) + 1.0),
+    "sigmoid": lambda x: 1.0 / (e.flushed_exp(-x) + 1.0),
     "sqrt": e.sqrt,
     "tanh": _tanh,
     "add": operator.add,

@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable
 
 from tuner.codegen.builder import Builder
-from tuner.codegen.expressions import Expr, Index, constant, exp, maximum, shuffle
+from tuner.codegen.expressions import Expr, Index, constant, flushed_exp, maximum, shuffle
 from tuner.codegen.tensor import Tensor
 from tuner.core.space import Config
 from tuner.ops.normalisation import Softmax
@@ -56,7 +56,7 @@ class CpuSoftmax(Template[Softmax]):
             return k.let(reduce_lanes(k, total, lanes, combine), "total")
 
         def power(start: Index, active: int) -> Expr:
-            value = k.let(exp(x.load(start, lanes=lanes, active=active) - most), "power")
+            value = k.let(flushed_exp(x.load(start, lanes=lanes, active=active) - most), "power")
             y.store(start, value=value, active=active)
             return value
 
@@ -72,7 +72,7 @@ class CpuSoftmax(Template[Softmax]):
             k.assign(most, maximum(most, x.load(i, 0, lanes=lanes, active=active)))
         summing = Sum(k, [total], length, ADDENDS)
         for i in summing.range(length):
-            power = k.let(exp(x.load(i, 0, lanes=lanes, active=active) - most), "power")
+            power = k.let(flushed_exp(x.load(i, 0, lanes=lanes, active=active) - most), "power")
             y.store(i, 0, value=power, active=active)
             k.assign(total, total + power)
         summing.finish()

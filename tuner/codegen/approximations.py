@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 
-from tuner.codegen.expressions import Call, Expr, absolute, convert, exp, fma, select
+from tuner.codegen.expressions import Call, Expr, absolute, convert, flushed_exp, fma, select
 
 Let = Callable[[Expr], Expr]
 
 _ROUNDER = 1.5 * 2**23  # adding this leaves a float32 no bits for a fraction
 _LN2_HIGH = 355 / 512  # short enough that its product with an exponent is exact
+_EXP_SERIES = [1 / math.factorial(power) for power in range(8)]
 # Abramowitz and Stegun, formula 7.1.26: the absolute error is under 1.5e-7.
 _ERFC_SCALE = 0.3275911
 _ERFC_SERIES = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
@@ -20,12 +21,22 @@ def _exp(let: Let, x: Expr) -> Expr:
     Near overflow, and for subnormal results, 2^n is no normal float32, so it comes in two factors.
     At the lower clamp the second is zero, and no slow subnormal arithmetic is done.
     """
-    x = let(_clamp(let, x, -174.5, 89.0))
-    n = let(fma(x, 1 / math.log(2), _ROUNDER) - _ROUNDER)
-    r = let(fma(n, _LN2_HIGH - math.log(2), fma(n, -_LN2_HIGH, x)))
-    series = polynomial(r, [1 / math.factorial(power) for power in range(8)])
+    n, r = _reduce_range(let, _clamp(let, x, -174.5, 89.0))
     most = let(_clamp(let, n, -125.0, 127.0))
-    return series * _power_of_two(most) * _power_of_two(n - most)
+    return polynomial(r, _EXP_SERIES) * _power_of_two(most) * _power_of_two(n - most)
+
+
+def _flushed_exp(let: Let, x: Expr) -> Expr:
+    """e^x = 2^(n - 1) * 2e^r, which reaches overflow in one factor, and is zero at the clamp."""
+    n, r = _reduce_range(let, _clamp(let, x, -87.5, 89.0))
+    return polynomial(r, [2 * term for term in _EXP_SERIES]) * _power_of_two(n - 1.0)
+
+
+def _reduce_range(let: Let, x: Expr) -> tuple[Expr, Expr]:
+    """The whole n and the small r for which x = n * ln(2) + r."""
+    x = let(x)
+    n = let(fma(x, 1 / math.log(2), _ROUNDER) - _ROUNDER)
+    return n, let(fma(n, _LN2_HIGH - math.log(2), fma(n, -_LN2_HIGH, x)))
 
 
 def _clamp(let: Let, x: Expr, low: float, high: float) -> Expr:
@@ -41,7 +52,7 @@ def _power_of_two(exponent: Expr) -> Expr:
 
 def _erfc(let: Let, x: Expr) -> Expr:
     t = let(1.0 / fma(absolute(x), _ERFC_SCALE, 1.0))
-    tail = let(polynomial(t, _ERFC_SERIES) * exp(-x * x))
+    tail = let(polynomial(t, _ERFC_SERIES) * flushed_exp(-x * x))
     return select(x < 0.0, 2.0 - tail, tail)
 
 
@@ -68,4 +79,9 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return result
 
 
-APPROXIMATIONS: dict[str, Callable[[Let, Expr], Expr]] = {"exp": _exp, "erfc": _erfc, "log2": _log2}
+APPROXIMATIONS: dict[str, Callable[[Let, Expr], Expr]] = {
+    "exp": _exp,
+    "flushed_exp": _flushed_exp,
+    "erfc": _erfc,
+    "log2": _log2,
+}

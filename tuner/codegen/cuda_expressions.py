@@ -42,6 +42,7 @@ _FUNCTIONS = {
     "fma": "fmaf",
     "abs": "fabsf",
     "exp": "expf",
+    "flushed_exp": "expf",
     "log2": "log2f",
     "sqrt": "sqrtf",
     "erfc": "erfcf",

@@ -226,6 +226,11 @@ def exp(x: Expr) -> Expr:
     return _call("exp", "float", x)
 
 
+def flushed_exp(x: Expr) -> Expr:
+    """A quicker `exp`, for a term of a larger sum: a result below 2e-38 may come out as zero."""
+    return _call("flushed_exp", "float", x)
+
+
 def log2(x: Expr) -> Expr:
     return _call("log2", "float", x)
 

@@ -124,11 +124,12 @@ def test_every_operator_means_the_same_either_way_at_every_opset(cases):
             elif on_inputs and not on_constants:
                 wrong.append(f"{case.name} is refused on constants alone at opset {opset}")
     assert wrong == []
-    assert compiled == OPERATORS.keys()
+    assert compiled == OPERATORS.keys() - {"Cast"}  # which ends every model here
     assert len(folded) > 150
 
 
 X = np.random.default_rng(0).standard_normal((2, 3, 4, 5), np.float32)
+LARGEST, SIX = np.int64(2**63 - 1), np.arange(6, dtype=np.float32)
 STATISTICS = {name: np.float32([0.5, 1, 2]) for name in ("scale", "bias", "mean", "variance")}
 
 
@@ -143,6 +144,15 @@ STATISTICS = {name: np.float32([0.5, 1, 2]) for name in ("scale", "bias", "mean"
         ("MaxPool", 12, {"x": X}, {"kernel_shape": [2, 3], "pads": [0, 1, 1, 2]}),
         ("MaxPool", 12, {"x": np.int8(X * 9)}, {"kernel_shape": [2, 3], "pads": [0, 1, 1, 2]}),
         ("Pad", 13, {"x": X[0, 0, 0], "pads": np.int64([-6, 3]), "value": np.float32(7)}, {}),
+        ("Pad", 13, {"x": np.int64([1]), "pads": np.int64([1, 0]), "value": LARGEST}, {}),
+        ("Clip", 13, {"x": X, "low": np.float32(-np.inf), "high": np.float32(-np.inf)}, {}),
+        (
+            "ConvTranspose",
+            11,
+            {"x": X[0, :2], "w": X[1, :2, :, :3].reshape(4, 3, 2), "b": SIX},
+            {"group": 2},
+        ),
+        ("ReduceMean", 13, {"x": X[:, :0]}, {"axes": [2, 3]}),
         ("Div", 13, {"x": np.int64([-7, 7]), "by": np.int64([2, -2])}, {}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -151,8 +161,25 @@ def test_node_that_the_evaluator_would_misread_is_right(operator, opset, inputs,
     node = helper.make_node(operator, list(inputs), ["y"], **attributes)
     expected = onnx_runtime(model_of(node, inputs, opset))
     assert agrees(outcome(node, inputs, opset), expected)
-    if operator in OPERATORS and inputs["x"].dtype == np.float32:
+    is_line = operator == "ConvTranspose" and inputs["x"].ndim == 3  # taken only on constants
+    if operator in OPERATORS and inputs["x"].dtype == np.float32 and not is_line:
         assert agrees(outcome(node, inputs, opset, ["x"]), expected)
+
+
+@pytest.mark.parametrize(
+    ("operator", "function", "dtype", "variable"),
+    [
+        ("Add", np.add, np.float32, []),
+        ("Mul", np.multiply, np.float32, ["x"]),
+        ("Mul", np.multiply, np.int64, []),
+        ("Greater", np.greater, np.float32, []),
+    ],
+)
+def test_operand_starts_at_its_axis_before_opset_7(operator, function, dtype, variable):
+    inputs = {"x": dtype(X[:, :, :3, :3] * 3), "other": dtype([-1, 0, 2])}
+    node = helper.make_node(operator, list(inputs), ["y"], broadcast=1, axis=1)
+    expected = function(inputs["x"], inputs["other"][:, None, None])
+    assert agrees(outcome(node, inputs, 6, variable), [np.float32(expected)])
 
 
 @pytest.mark.parametrize("variable", [[], ["x"]])

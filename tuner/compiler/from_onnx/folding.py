@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from tuner.compiler.from_onnx.constants import UnsupportedError
-from tuner.compiler.from_onnx.operators import OPERATORS
+from tuner.compiler.from_onnx.operators import OPERATORS, trailing_axes
 from tuner.compiler.from_onnx.site import Site
 from tuner.compiler.nodes import Node, Value
 from tuner.compiler.passes.infer_shapes import workload_of
@@ -55,6 +55,8 @@ def fold(site: ConstantSite) -> list[Array]:
         return [onnx.numpy_helper.to_array(site.node.attribute[0].t)]
     if operator == "ConstantOfShape" and math.prod(np.ravel(inputs[0]).tolist()) > _MOST_ELEMENTS:
         raise UnsupportedError(f"more than {_MOST_ELEMENTS} elements")
+    if operator == "Pad" and site.has(2):
+        return [_pad_exactly(site)]
     if operator in _MOVERS or operator in _NEVER_EVALUATED:
         return _convert(site)
     if operator in OPERATORS and operator != "Cast" and inputs[0].dtype.kind == "f":
@@ -66,7 +68,31 @@ def fold(site: ConstantSite) -> list[Array]:
         rows = x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
         along_rows = onnx.helper.make_node(operator, ["x"], ["y"], axis=1)
         return [_evaluate(along_rows, [rows], opset=13)[0].reshape(x.shape)]
+    if operator == "ConvTranspose" and site.get("group", 1) > 1:
+        return [_transposed_convolution_by_groups(site)]
+    if lacking := trailing_axes(site):
+        inputs[1] = inputs[1].reshape(inputs[1].shape + (1,) * lacking)
     return _evaluate(site.node, inputs, site.opset)
+
+
+def _pad_exactly(site: ConstantSite) -> Array:
+    """`pad` takes its value as a float, which not every integer is. So it pads positions."""
+    x, pads, value, *axes = list[Any](site.inputs)
+    site.inputs = [np.arange(x.size).reshape(x.shape), pads, np.array(x.size), *axes]
+    (positions,) = _convert(site)
+    return np.asarray(np.append(x, np.ravel(value)[:1])[positions], x.dtype)
+
+
+def _transposed_convolution_by_groups(site: ConstantSite) -> Array:
+    """The evaluator gives every group the first one's bias."""
+    x, *parameters = [array for array in list[Any](site.inputs) if array is not None]
+    groups, given = site.get("group"), (a.name for a in site.node.attribute)
+    attributes = {name: site.get(name) for name in given if name != "group"}
+    node = onnx.helper.make_node(
+        "ConvTranspose", [*filter(None, site.node.input)], ["y"], **attributes
+    )
+    parts = zip(np.split(x, groups, 1), *(np.split(p, groups) for p in parameters), strict=True)
+    return np.concatenate([_evaluate(node, list(part), site.opset)[0] for part in parts], 1)
 
 
 def _convert(site: ConstantSite) -> list[Array]:

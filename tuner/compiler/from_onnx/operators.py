@@ -27,9 +27,18 @@ _PLAIN = {
 _AUTO_PADDING = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower", "VALID": 0}
 
 
+def trailing_axes(s: Site) -> int:
+    """How many axes of size 1 a second operand lacks: before opset 7 it could start at `axis`."""
+    if not s.get("broadcast") or s.get("axis") is None:
+        return 0
+    first, second = (tensor.shape for tensor in s.inputs if tensor is not None)
+    return len(first) - axis_of(first, s.get("axis")) - len(second)
+
+
 def _plain(op: str, s: Site) -> Any:
-    if s.get("broadcast") and s.get("axis") is not None:
-        raise UnsupportedError("broadcasting along an axis, from before opset 7")
+    if lacking := trailing_axes(s):
+        axes = [[axis] for axis in range(len(s[1].shape))]
+        return s.apply(op, s[0], s.reshape(s[1], [*axes, *[1] * lacking]))
     return s.apply(op, *s.values())
 
 
@@ -44,6 +53,8 @@ def _clip(s: Site) -> Any:
     low, high = (
         np.ravel(s.get(*bound))[0] for bound in (("min", -math.inf, 1), ("max", math.inf, 2))
     )
+    if low == math.inf or high == -math.inf:  # `clip` takes finite bounds
+        return s.apply("minimum", s.apply("maximum", s[0], low), high)
     return s.apply(
         "clip", s[0], min=None if low == -math.inf else low, max=None if high == math.inf else high
     )
@@ -166,7 +177,8 @@ def _mean(s: Site) -> Any:
     if not given and s.get("noop_with_empty_axes"):
         return x
     axes = sorted(axis_of(x.shape, axis) for axis in given or range(rank))
-    if not 4 <= rank <= 5 or axes != list(range(2, rank)) or x.shape[1] == "?":
+    is_pool = 4 <= rank <= 5 and axes == list(range(2, rank)) and 0 not in x.shape[1:]
+    if not is_pool or x.shape[1] == "?":
         return s.apply("mean", x, axes=axes, keep=keep)
     y = s.apply("adaptive_avg_pool", x, output_size=1)
     return y if keep else s.reshape(y, [[0], [1]])

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tuner.core.forks import delaying_forks as _delaying_forks
+
 __version__ = "0.1.0.dev0"
 
 if TYPE_CHECKING:
@@ -91,6 +93,7 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.s
 if not TYPE_CHECKING:
     __all__ = sorted(_HOMES)
 
+    @_delaying_forks()
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'tuner' has no attribute {name!r}")

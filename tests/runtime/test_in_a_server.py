@@ -109,3 +109,19 @@ stop.set()
 def test_child_forked_while_other_threads_compile_can_compile_too():
     result = run_python("-c", FORK_DURING_BUILDS)
     assert result.stdout == "000000", result.stderr
+
+
+FORK_DURING_FIRST_USE = """
+import os, signal, threading, time, tuner
+threading.Thread(target=lambda: tuner.build).start()
+time.sleep(0.1)
+if not (child := os.fork()):
+    signal.alarm(20)
+    os._exit(not tuner.build(tuner.Workload("dense", m=4, n=4, k=4)))
+print(os.waitpid(child, 0)[1])
+"""
+
+
+def test_child_forked_while_another_thread_first_uses_tuner_can_compile():
+    result = run_python("-c", FORK_DURING_FIRST_USE)
+    assert result.stdout == "0\n", result.stderr

@@ -13,6 +13,7 @@ from tuner.compiler.passes.infer_shapes import output_shapes
 from tuner.core.errors import ModelError
 from tuner.core.extras import require_extra
 from tuner.core.fields import UNKNOWN, Size, dimensions, is_list, whole_number
+from tuner.core.forks import delaying_forks
 
 
 class Graph:
@@ -29,6 +30,7 @@ class Graph:
         self._own: set[Value] = set()  # all but the constants
 
     @classmethod
+    @delaying_forks()
     def from_onnx(cls, model: "str | os.PathLike[str] | Any") -> "Graph":
         """From a file, or an `onnx.ModelProto`."""
         require_extra("onnx", "onnx")

@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
+import math
 import os
-import re
 import socket
 import time
 from collections.abc import Iterator, Sequence
@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 
 from tuner.codegen.machine_code import COMPILER_VERSION
+from tuner.core.blame import with_place
 from tuner.core.errors import TuningError
 from tuner.core.space import Config
 from tuner.core.trial import Cold, Phase, Status, Trial
@@ -19,18 +20,19 @@ from tuner.measure.definitions import dump_definitions
 from tuner.measure.fingerprints import fingerprint_in
 from tuner.measure.fitness import check_memory, check_target
 from tuner.measure.locks import exclusive, lock_folder, take_idle_cores
-from tuner.measure.process import CandidateError, ChildProcess
+from tuner.measure.process import CandidateError, ChildProcess, timed_out
 from tuner.measure.watchdog import OutOfTimeError, StoppedError, Watchdog
 from tuner.runtime.cuda.driver import cuda_version
 from tuner.runtime.cuda.gpu import gpu_for
 from tuner.templates.catalog import Catalog
-from tuner.templates.template import Template
 
 _CANDIDATES_A_PROCESS = 300  # LLVM's JIT keeps a little of everything that it has loaded
 _BATCH = 4  # trials between two fits of the cost model
 _HELPERS = 3  # processes that compile beside the measuring one
 _REMEMBERED = 2000  # trials, against which a candidate's code is compared
 _TURNS = range(3, 50)  # in a final round
+_REFERENCE_TURN_SECONDS = 0.25
+_HANDOVER_SECONDS = 0.005  # for whoever waits for the device to wake and take it
 _SLOWEST_FLOPS = 2e8  # a candidate or reference that is slower still has hung
 
 
@@ -211,36 +213,57 @@ class LocalMeasurer:
         """A prepared child with the device to itself. No time-out runs while it waits."""
         if self._is_worn:
             self.close()
-        with exclusive(catalog.target, self._locks, self.watchdog) as self._cpus:
-            child = self._child = self._child or ChildProcess(self.watchdog)
-            if self._cpus:
-                child.pin(self._cpus)
-            try:
-                self._prepare(child, catalog)
-                child.call("clear", self._limit(catalog))
-                yield child
-            except CandidateError as error:
-                # A kernel that has run and gone wrong may have written anywhere; and after an
-                # illegal access or a hang, a GPU's context is lost.
-                if error.status not in (Status.INVALID, Status.COMPILE_ERROR):
-                    self.close()
-                raise
-            except (OutOfTimeError, StoppedError):
-                self.close()  # before its cores go to another
-                self._queue.clear()
-                raise
+        if self._prepared is not catalog:
+            self._prepare(catalog)
+        with self._turn(catalog) as child:
+            child.call("clear", self._limit(catalog))
+            yield child
 
-    def _prepare(self, child: ChildProcess, catalog: Catalog) -> None:
-        if self._prepared is catalog:
-            return
-        self._prepared, self._has_control = None, False
+    @contextmanager
+    def _turn(self, catalog: Catalog) -> Iterator[ChildProcess]:
         try:
-            child.open(catalog)
-            child.call("prepare", 60 + 10 * expected_limit(catalog), cold_cache=self.cold_cache)
+            with exclusive(catalog.target, self._locks, self.watchdog) as self._cpus:
+                child = self._child = self._child or ChildProcess(self.watchdog)
+                if self._cpus:
+                    child.pin(self._cpus)
+                try:
+                    yield child
+                except CandidateError as error:
+                    # A kernel that has run and gone wrong may have written anywhere; and after an
+                    # illegal access or a hang, a GPU's context is lost.
+                    if error.status not in (Status.INVALID, Status.COMPILE_ERROR):
+                        self.close()
+                    raise
+                except (OutOfTimeError, StoppedError):
+                    self.close()  # before its cores go to another
+                    raise
+        except (OutOfTimeError, StoppedError):
+            self._queue.clear()
+            raise
+
+    def _prepare(self, catalog: Catalog) -> None:
+        """The reference may take minutes, so the child computes it in turns, paused in between."""
+        self._prepared, self._has_control = None, False
+        limit = 60 + 10 * expected_limit(catalog)
+        try:
+            for turn in range(math.ceil(limit / _REFERENCE_TURN_SECONDS)):
+                with self._turn(catalog) as child:
+                    if turn == 0:
+                        child.open(catalog)
+                        child.request("prepare", cold_cache=self.cold_cache)
+                    child.resume()
+                    if child.is_answering(_REFERENCE_TURN_SECONDS):
+                        child.answer(limit)
+                        self._prepared = catalog
+                        return
+                    child.pause()
+                time.sleep(_HANDOVER_SECONDS)
+            raise timed_out(limit)
         except CandidateError as error:
-            self.close()
             raise TuningError(f"cannot prepare the check of {catalog.workload}: {error}") from None
-        self._prepared = catalog
+        finally:
+            if self._prepared is None:
+                self.close()
 
     def _load(self, child: ChildProcess, catalog: Catalog, config: Config) -> tuple[int, Report]:
         self._candidates += 1
@@ -267,7 +290,7 @@ class LocalMeasurer:
         failed, target = isinstance(outcome, CandidateError), catalog.target
         built_in_code, message = catalog.built_in_code(config), str(outcome) if failed else ""
         if failed and built_in_code is None:
-            message = _with_place(message, catalog.templates[config["template"]])
+            message = with_place(message, catalog.templates[config["template"]].kernel)
         return Trial(
             workload=catalog.workload.identity(),
             device=target.device.name,
@@ -288,14 +311,6 @@ class LocalMeasurer:
             else COMPILER_VERSION,
             driver_version="CUDA {}.{}".format(*cuda_version()) if target.device.gpu else "",
         )
-
-
-def _with_place(message: str, template: Template[Any]) -> str:
-    """A fault of a plug-in's kernel that has no line of its own is put down to its `kernel`."""
-    written = getattr(template.kernel, "__code__", None)
-    if written is None or re.search(r", line \d+\)$", message):
-        return message
-    return f"{message} ({written.co_filename}, line {written.co_firstlineno})"
 
 
 def worker_name() -> str:

@@ -1,6 +1,7 @@
 """What the tuning loop needs from whatever measures for it, here or on a fleet."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from tuner.core.space import Config
@@ -42,3 +43,7 @@ class Measurer(Protocol):
 
     def compare(self, catalog: Catalog, configs: Sequence[Config], seconds: float) -> list[Trial]:
         """A final round of about `seconds`, on one device. Trials keep the configs' order."""
+
+
+Measuring = Callable[[Catalog], AbstractContextManager[Measurer]]
+"""Gives the measurer for one stretch of work on a workload."""

@@ -34,6 +34,10 @@ class CandidateError(Exception):
         self.status = status
 
 
+def timed_out(seconds: float) -> CandidateError:
+    return CandidateError(Status.TIMEOUT, f"no result within {seconds:.3g} s")
+
+
 class ChildProcess:
     """On Linux the child also dies with the thread that made it, so use it from that thread.
 
@@ -58,10 +62,29 @@ class ChildProcess:
         return self._process.poll() is None
 
     def call(self, method: str, timeout: float, /, **arguments: Any) -> Any:
+        self.request(method, **arguments)
+        return self.answer(timeout)
+
+    def request(self, method: str, /, **arguments: Any) -> None:
         assert self._process.stdin
         request = json.dumps({"method": method, "arguments": arguments})
         with suppress(BrokenPipeError):  # reading says why the child has gone
             self._process.stdin.write(f"{request}\n".encode())
+
+    def is_answering(self, seconds: float) -> bool:
+        """Wait up to so long for it to answer, or to die."""
+        assert self._process.stdout
+        deadline = time.monotonic() + seconds
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._process.stdout, selectors.EVENT_READ)
+            while True:
+                self._watchdog.check()
+                if selector.select(min(deadline - time.monotonic(), POLL_SECONDS)):
+                    return True
+                if time.monotonic() >= deadline:
+                    return False
+
+    def answer(self, timeout: float) -> Any:
         answer = json.loads(self._read_line(timeout))
         if "trouble" in answer:
             raise TuningError(answer["trouble"])
@@ -81,6 +104,12 @@ class ChildProcess:
     def pin(self, cpus: Collection[int]) -> None:
         pin_process(self._process.pid, cpus)
 
+    def pause(self) -> None:
+        self._process.send_signal(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
+
     def close(self) -> None:
         with self._process, self._output:
             self._process.kill()
@@ -88,17 +117,12 @@ class ChildProcess:
     def _read_line(self, timeout: float) -> bytes:
         assert self._process.stdout
         deadline, line = time.monotonic() + timeout, b""
-        with selectors.DefaultSelector() as selector:
-            selector.register(self._process.stdout, selectors.EVENT_READ)
-            while not line.endswith(b"\n"):
-                self._watchdog.check()
-                if not selector.select(min(deadline - time.monotonic(), POLL_SECONDS)):
-                    if time.monotonic() < deadline:
-                        continue
-                    raise CandidateError(Status.TIMEOUT, f"no result within {timeout:.3g} s")
-                if not (chunk := self._process.stdout.read(1 << 16)):
-                    raise CandidateError(Status.CRASH, self._cause_of_death())
-                line += chunk
+        while not line.endswith(b"\n"):
+            if not self.is_answering(deadline - time.monotonic()):
+                raise timed_out(timeout)
+            if not (chunk := self._process.stdout.read(1 << 16)):
+                raise CandidateError(Status.CRASH, self._cause_of_death())
+            line += chunk
         return line
 
     def _cause_of_death(self) -> str:

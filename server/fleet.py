@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from tuner.client.wire import WorkerModel
@@ -10,7 +10,7 @@ from tuner.core.job import Job
 from tuner.core.target import ResolvedTarget
 from tuner.measure.handshake import describe, unfitness
 from tuner.measure.local import LocalMeasurer, worker_name
-from tuner.measure.measurer import Measurer
+from tuner.measure.measurer import Measurer, Measuring
 from tuner.measure.watchdog import Watchdog
 from tuner.runtime.devices import devices
 from tuner.templates.catalog import Catalog
@@ -25,10 +25,8 @@ class Fleet(ABC):
     def members(self) -> list[WorkerModel]: ...
 
     @abstractmethod
-    def measurer(
-        self, job: Job, catalog: Catalog, watchdog: Watchdog
-    ) -> AbstractContextManager[Measurer]:
-        """For one of a job's workloads."""
+    def measuring(self, job: Job, watchdog: Watchdog) -> AbstractContextManager[Measuring]:
+        """For as long as a job runs."""
 
     def workers(self) -> list[dict[str, Any]]:
         return [worker.model_dump() for worker in self.members()]
@@ -67,11 +65,16 @@ class OwnMachine(Fleet):
         ]
 
     @contextmanager
-    def measurer(self, job: Job, catalog: Catalog, watchdog: Watchdog) -> Iterator[Measurer]:
+    def measuring(self, job: Job, watchdog: Watchdog) -> Iterator[Measuring]:
+        """One process serves all its workloads: starting one takes as long as ten small trials."""
+
+        def checked(catalog: Catalog) -> AbstractContextManager[Measurer]:
+            measurer.check(catalog)
+            return nullcontext(measurer)
+
         self._measuring.append(job.device)
         try:
             with LocalMeasurer(job.id, cold_cache=job.cold_cache, watchdog=watchdog) as measurer:
-                measurer.check(catalog)
-                yield measurer
+                yield checked
         finally:
             self._measuring.remove(job.device)

@@ -16,7 +16,7 @@ from tuner.core.job import Job, JobState
 from tuner.core.target import ResolvedTarget
 from tuner.core.workload import Workload
 from tuner.db.log import Log
-from tuner.measure.measurer import Measurer
+from tuner.measure.measurer import Measurer, Measuring
 from tuner.measure.watchdog import StoppedError, Watchdog
 from tuner.search.allocation import spend
 from tuner.search.budget import Budget
@@ -68,16 +68,22 @@ class JobRun(threading.Thread):
         watchdog = Watchdog(self._stopping.is_set)
         watchdog.arm(budget.deadline)
 
-        def measuring(catalog: Catalog) -> AbstractContextManager[Measurer]:
-            watchdog.check()  # so that workloads for which no time is left start no process
-            return self._fleet.measurer(job, catalog, watchdog)
+        with self._fleet.measuring(job, watchdog) as on_fleet:
 
+            def measuring(catalog: Catalog) -> AbstractContextManager[Measurer]:
+                watchdog.check()  # so that workloads for which no time is left start nothing
+                return on_fleet(catalog)
+
+            self._spend(job, ResolvedTarget(device, job.threads), measuring, budget)
+        return untuned(self._results)
+
+    def _spend(
+        self, job: Job, target: ResolvedTarget, measuring: Measuring, budget: Budget
+    ) -> None:
         options, loops = Options(job.strategy, job.seed, job.remeasure), {}
         for place, (described, saved) in enumerate(zip(job.workloads, job.results, strict=True)):
             if saved["state"] != "done":
-                catalog = Catalog(
-                    Workload.from_dict(described), ResolvedTarget(device, job.threads)
-                )
+                catalog = Catalog(Workload.from_dict(described), target)
                 report, uses = partial(self._report, place), saved.get("uses", 1)
                 loops[place] = TuningLoop(catalog, measuring, self._log, report, options, uses)
                 loops[place].result.seconds = saved["seconds"]
@@ -87,7 +93,6 @@ class JobRun(threading.Thread):
             for place, loop in loops.items():  # a loop that was stopped has spent time unreported
                 self._results[place]["seconds"] = loop.result.seconds
             self._save()
-        return untuned(self._results)
 
     def _report(self, place: int, result: Result) -> None:
         self._changed[place] = result

@@ -9,7 +9,8 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from tuner.core.errors import LogError
+from tuner.core.blame import describe_error, users_line
+from tuner.core.errors import LogError, TunerError
 
 logger = logging.getLogger("tuner.server")
 
@@ -64,3 +65,10 @@ def handle_problems(app: FastAPI) -> None:
     async def unavailable(request: Request, error: LogError) -> Response:
         logger.error("%s", error)
         return problem(503, "the log's database is unavailable", headers={"Retry-After": "2"})
+
+    @app.exception_handler(Exception)
+    async def unexpected(request: Request, error: Exception) -> Response:
+        """A plug-in's fault is told, and is not worth a retry. The journal has the traceback."""
+        if isinstance(error, TunerError) or users_line(error):
+            return problem(422, describe_error(error))
+        return problem(500, "the service has failed; its journal says how")

@@ -5,7 +5,8 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, NoReturn
 
 from pydantic import ValidationError
@@ -16,7 +17,7 @@ from tuner.core.job import Job
 from tuner.core.trial import Phase, Trial
 from tuner.db.log import Log
 from tuner.measure import rpc
-from tuner.measure.measurer import Measurer
+from tuner.measure.measurer import Measurer, Measuring
 from tuner.measure.watchdog import Watchdog
 from tuner.server.fleet import Fleet
 from tuner.server.problems import field_name
@@ -47,8 +48,11 @@ class RemoteFleet(Fleet):
         since = time.monotonic() - _GONE_SECONDS
         return [worker for _, (seen, worker) in sorted(self._seen.items()) if seen > since]
 
+    def measuring(self, job: Job, watchdog: Watchdog) -> AbstractContextManager[Measuring]:
+        return nullcontext(partial(self._measurer, job, watchdog))
+
     @contextmanager
-    def measurer(self, job: Job, catalog: Catalog, watchdog: Watchdog) -> Iterator[Measurer]:
+    def _measurer(self, job: Job, watchdog: Watchdog, catalog: Catalog) -> Iterator[Measurer]:
         def share() -> int:
             """Equal backlogs in the device's one queue give its jobs equal turns."""
             sharing = sum(other.device == job.device for other in list(self._measurers.values()))

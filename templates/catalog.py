@@ -7,8 +7,8 @@ from typing import Any
 
 from tuner.codegen.builder import Builder
 from tuner.codegen.program import Program
-from tuner.core.blame import describe_error
-from tuner.core.errors import CompileError, ConfigError, WorkloadError
+from tuner.core.blame import describe_error, with_place
+from tuner.core.errors import CompileError, ConfigError, TunerError, WorkloadError
 from tuner.core.space import Config, Space, UnionSpace
 from tuner.core.target import ResolvedTarget
 from tuner.core.workload import Workload
@@ -32,7 +32,7 @@ class Catalog:
         self.target = target
         kind = target.device.kind
         candidates = (found(workload.fields, target) for found in find_templates(workload.op, kind))
-        self.templates = {template.name: template for template in candidates if template.applies()}
+        self.templates = {template.name: template for template in candidates if _applies(template)}
         self._defaults: dict[str, Config] = {}
         if not self.templates:
             raise WorkloadError("op", f"no {kind} template can compute {workload}")
@@ -49,16 +49,23 @@ class Catalog:
 
     def default_of(self, template: str) -> Config:
         if template not in self._defaults:
-            knobs = self.templates[template].default()
-            self._defaults[template] = self.check({"template": template, **knobs})
+            space, own = self.space, self.templates[template]
+            config = {"template": template, **own.default()}
+            try:
+                self._defaults[template] = self._valid(space.canonical(config))
+            except ConfigError as error:
+                problem = f"the default of template {template}: {error}"
+                raise ConfigError(with_place(with_place(problem, own.default), own.knobs)) from None
         return self._defaults[template]
 
     def check(self, config: Mapping[str, Any]) -> Config:
         """The config in its canonical form, or a `ConfigError` that says what is wrong."""
-        checked = self.space.canonical(config)
-        if violation := self.templates[checked.template].violation(checked):
+        return self._valid(self.space.canonical(config))
+
+    def _valid(self, config: Config) -> Config:
+        if violation := self.templates[config.template].violation(config):
             raise ConfigError(f"the config is not valid: {violation}")
-        return checked
+        return config
 
     def carry_over(self, config: Mapping[str, Any]) -> Config:
         """A config from another version of its template: new knobs take their defaults."""
@@ -101,6 +108,19 @@ class Catalog:
             ) from error
 
 
+def _applies(template: Template[Any]) -> bool:
+    try:
+        return template.applies()
+    except TunerError:
+        raise
+    except Exception as error:
+        raise CompileError(f"template {template.name} raised {describe_error(error)}") from error
+
+
 def _space(template: Template[Any]) -> Space:
     knobs = {name: knob.values for name, knob in template.knobs().items()}
-    return Space(knobs, lambda config: template.violation(config) is None, template.features)
+    try:
+        return Space(knobs, lambda config: template.violation(config) is None, template.features)
+    except ConfigError as error:
+        problem = f"template {template.name}: {error}"
+        raise ConfigError(with_place(problem, template.knobs)) from None

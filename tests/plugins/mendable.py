@@ -29,10 +29,16 @@ class CpuTriple(tuner.Template):
     name = "cpu_triple"
     ops = ("triple",)
 
-    def knobs(self):
+    def applies(self):
+        return FAULT != "applies" or self.fits  # FAULT applies
+
+    def default(self):  # FAULT default
+        return {"unroll": 3 if FAULT == "default" else 1}
+
+    def knobs(self):  # FAULT empty
         if FAULT == "knobs":
             return self.knob  # FAULT knobs
-        return {"unroll": tuner.Knob("elements in one trip", [1, 2, 4])}
+        return {"unroll": tuner.Knob("elements in one trip", [] if FAULT == "empty" else [1, 2, 4])}
 
     def kernel(self, k, config):  # FAULT wrong
         fault = FAULT if str(config.unroll) in WHERE else ""

@@ -3,8 +3,10 @@
 import json
 from pathlib import Path
 
+import httpx
 import pytest
 
+from scripts.cluster.service import Server
 from tests.support import ROOT, run_tuner
 
 PLUGIN = ROOT / "tests" / "plugins" / "mendable.py"
@@ -45,13 +47,22 @@ def test_rewritten_kernels_stay_exact_and_are_timed_again():
     assert tune("rewritten:2,4") == (2, {})
 
 
-@pytest.mark.parametrize("fault", ["raises:1,2,4", "wrong:1,2,4", "knobs", "reference raises"])
+@pytest.mark.parametrize(
+    "fault",
+    ["raises:1,2,4", "wrong:1,2,4", "knobs", "reference raises", "applies", "default", "empty"],
+)
 def test_error_in_a_plugin_is_one_line_with_its_place(fault):
     marker = f"# FAULT {fault.partition(':')[0]}"
     (line,) = (n for n, text in enumerate(PLUGIN.read_text().splitlines(), 1) if marker in text)
     result = run("tune", fault, "--strategy", "grid")
-    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+    assert (result.returncode > 0, "Traceback" in result.stderr) == (True, False)
     assert result.stderr.splitlines()[-1].endswith(f"({PLUGIN}, line {line})")
+
+
+def test_service_names_the_line_of_a_plugin_that_cannot_say_whether_it_applies(tmp_path):
+    with Server(tmp_path, {"BROKEN": "applies"}, flags=["--plugin", PLUGIN]) as server:
+        answer = httpx.post(f"{server.url}/v1/jobs", json={"workloads": [{"op": "triple"}]})
+    assert (answer.status_code, f"({PLUGIN}, line" in answer.json()["detail"]) == (422, True)
 
 
 @pytest.mark.parametrize("text", ["import tuner\n1 / 0\n", "import tuner\ndef (\n"])

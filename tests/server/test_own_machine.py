@@ -18,7 +18,10 @@ from tests.support import (
     run_tuner,
     wait_until,
 )
+from tuner.measure.locks import exclusive_cores, lock_folder
+from tuner.runtime.cpu.host import allowed_cores
 
+EVERY_CORE = {"threads": None}
 WORDS = ["dense", "m=8", "n=64", "k=48", "--threads", "1"]
 
 
@@ -110,20 +113,40 @@ def test_time_limit_stops_a_job_in_its_reference(api):
 
 
 @pytest.mark.slow("runs long jobs")
-def test_cancel_stops_a_job_in_its_reference_and_one_that_waits_for_the_cores(api, server):
+def test_job_in_its_reference_lets_others_measure_and_stops_when_cancelled(api, server):
     def measuring_processes():
         return [pid for runner in children_of(server.process.pid) for pid in children_of(runner)]
 
-    every_core = {"threads": None}
-    endless = api.submit(ENDLESS, **every_core)
+    endless = api.submit(ENDLESS, **EVERY_CORE)
     (measuring,) = wait_until(measuring_processes)
-    waiting = api.submit(trials=1, **every_core)
-    api.job_when(waiting, lambda job: job["results"][0]["state"] == "searching")
-    for job in (waiting, endless):
-        api.post(f"/v1/jobs/{job}/cancel")
+    api.job_in(api.submit(trials=2, **EVERY_CORE), "done")
+    assert is_running(measuring)
+    api.post(f"/v1/jobs/{endless}/cancel")
     wait_until(lambda: not is_running(measuring), seconds=10)
-    api.job_in(api.submit(DENSE | {"m": 3}, trials=1, **every_core), "done")
-    assert api.trials(waiting) == []
+
+
+@pytest.mark.slow("waits out a time limit")
+def test_job_that_waits_for_the_cores_obeys_its_cancel_and_its_time_limit(api):
+    with exclusive_cores(len(allowed_cores()), lock_folder()):
+        cancelled, limited = api.submit(trials=1), api.submit(time_limit=1)
+        api.job_when(cancelled, lambda job: job["results"][0]["state"] == "searching")
+        api.post(f"/v1/jobs/{cancelled}/cancel")
+        assert "ran out before any kernel" in api.job_in(limited, "failed")["message"]
+    api.job_in(api.submit(DENSE | {"m": 3}, trials=1), "done")
+    assert api.trials(cancelled) == []
+
+
+def test_workloads_of_a_job_share_one_measuring_process(api, server):
+    job, seen = api.submit(*(DENSE | {"m": m} for m in range(1, 5)), trials=1), set()
+
+    def is_done(found):
+        seen.update(
+            pid for runner in children_of(server.process.pid) for pid in children_of(runner)
+        )
+        return found["state"] == "done"
+
+    api.job_when(job, is_done)
+    assert len(seen) == 1
 
 
 def test_job_whose_row_is_damaged_fails_alone(api, db):

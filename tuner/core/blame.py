@@ -1,9 +1,11 @@
 """Says in one line what went wrong, and where in a user's code."""
 
+import re
 import sys
 import traceback
+from collections.abc import Mapping
 from pathlib import PurePath
-from types import FrameType
+from typing import Any
 
 from tuner.core.errors import TunerError
 
@@ -31,13 +33,22 @@ def users_line(error: BaseException) -> str | None:
     if isinstance(error, SyntaxError) and error.filename:
         return f"{error.filename}, line {error.lineno}"
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if _is_users(frame):
+        if _is_users(frame.f_globals):
             return f"{frame.f_code.co_filename}, line {line}"
     return None
 
 
-def _is_users(frame: FrameType) -> bool:
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    folders = PurePath(frame.f_globals.get("__file__") or "").parts
+def with_place(message: str, function: Any) -> str:
+    """A fault with no line of its own is put down to the user's function that led to it."""
+    if re.search(r", line \d+\)$", message) or not hasattr(function, "__code__"):
+        return message
+    if not _is_users(function.__globals__):
+        return message
+    return f"{message} ({function.__code__.co_filename}, line {function.__code__.co_firstlineno})"
+
+
+def _is_users(namespace: Mapping[str, Any]) -> bool:
+    package = str(namespace.get("__name__")).partition(".")[0]
+    folders = PurePath(namespace.get("__file__") or "").parts
     is_library = package in sys.stdlib_module_names or any(f.endswith("-packages") for f in folders)
     return package != "tuner" and (package in _plugin_packages or not is_library)

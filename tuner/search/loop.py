@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from tuner.core.errors import TuningError
@@ -11,7 +10,7 @@ from tuner.core.schedule import key_for, key_of
 from tuner.core.space import Config, config_key
 from tuner.core.store import Store
 from tuner.core.trial import Phase, Trial
-from tuner.measure.measurer import Measurer
+from tuner.measure.measurer import Measuring
 from tuner.measure.watchdog import OutOfTimeError
 from tuner.search import memory
 from tuner.search.budget import Budget
@@ -41,14 +40,13 @@ class Options:
 class TuningLoop:
     """If the log has trials of the measurer's job, the loop continues from them.
 
-    `measuring` gives the measurer for a stretch. `report` is called often, and may raise to stop
-    the loop.
+    `report` is called often, and may raise to stop the loop.
     """
 
     def __init__(
         self,
         catalog: Catalog,
-        measuring: Callable[[Catalog], AbstractContextManager[Measurer]],
+        measuring: Measuring,
         log: Store,
         report: Callable[[Result], None],
         options: Options,

@@ -1,7 +1,7 @@
 """Merges another log's trials and schedules into this one."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Literal, NamedTuple
 
@@ -19,12 +19,16 @@ _BATCH = 500
 
 
 class Arrival(NamedTuple):
-    """A trial, and whether it was its key's best in the log that it comes from."""
+    """A trial, and whether it was its key's best in the log that it comes from.
+
+    One that `is_disputed` is stored as invalidated, unless this log has it already.
+    """
 
     trial: Trial
     device: Device
     best: Literal["leading", "settled"] | None = None
     default_latency: float | None = None
+    is_disputed: bool = False
 
 
 @dataclass
@@ -47,7 +51,10 @@ def merge(database: Database, arrivals: Iterable[Arrival]) -> Merged:
         for batch in chain([first], batches):
             for device in {arrival.device for arrival in batch}:
                 store_device(connection, device)
-            new = store_trials(connection, [arrival.trial for arrival in batch])
+            new = store_trials(
+                connection,
+                [replace(a.trial, invalidated=True) if a.is_disputed else a.trial for a in batch],
+            )
             merged.new, merged.known = merged.new + len(new), merged.known + len(batch) - len(new)
             keys.update(map(key_of, new))
             if disowned := [arrival.trial.id for arrival in batch if arrival.trial.invalidated]:

@@ -20,6 +20,8 @@ from tuner.db.models import devices, trials
 
 Item = TypeVar("Item")
 
+_LONGEST_SECONDS = 1e9
+
 
 class DamagedRowError(ValueError):
     """A cell holds what tuner never writes. The message names its column."""
@@ -117,7 +119,20 @@ def is_workload(value: Any) -> bool:
 
 
 def _is_time(value: Any) -> bool:
-    return isinstance(value, int | float) and 0 < value < math.inf
+    return isinstance(value, int | float) and 0 < value <= _LONGEST_SECONDS
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+
+
+def _is_config(value: Any) -> bool:
+    if not isinstance(value, dict) or not isinstance(value.get("template"), str):
+        return False
+    return all(
+        knob in (None, math.inf) or isinstance(knob, str) or _is_number(knob)
+        for knob in value.values()
+    )
 
 
 def _is_list_of(value: Any, is_sound: Callable[[Any], bool]) -> bool:
@@ -135,19 +150,18 @@ _BY_TYPE: dict[Any, Callable[[Any], bool]] = {
     int | None: lambda value: isinstance(value, int | None),
     float: _is_time,
     float | None: lambda value: value is None or _is_time(value),
-    datetime: lambda value: isinstance(value, datetime),
+    datetime: lambda value: isinstance(value, datetime) and 1970 <= value.year <= 3000,
     Status: lambda value: value in set(Status),
     Phase: lambda value: value in set(Phase),
-    Config: lambda value: isinstance(value, dict) and isinstance(value.get("template"), str),
+    Config: _is_config,
 }
 _BY_NAME: dict[str, Callable[[Any], bool]] = {
     "cold_cache": lambda value: value in (False, True, "weights"),
-    "report": lambda value: (
-        isinstance(value, dict)
-        and all(isinstance(number, int | float) for number in value.values())
-    ),
+    "report": lambda value: isinstance(value, dict) and all(map(_is_number, value.values())),
     "results": lambda value: _is_list_of(value, _is_result),
     "samples": lambda value: _is_list_of(value, _is_time),
+    "template_version": lambda value: isinstance(value, int) and value >= 0,
+    "threads": lambda value: isinstance(value, int) and value >= 1,
     "workload": is_workload,
     "workloads": lambda value: _is_list_of(value, is_workload),
 }

@@ -14,6 +14,8 @@ from tuner.templates.transfer import cached_catalog
 _HERTZ = 8e9
 _FLOPS_A_LANE = 8  # in a cycle: four fused multiply-adds
 _FLOPS_A_MULTIPROCESSOR = 16384  # in a cycle, with tensor cores
+_SLOWEST_FLOPS = 1e6
+_LONGEST_IDLING = 1000.0  # seconds of a call, beside its arithmetic
 
 
 class Objection(NamedTuple):
@@ -34,6 +36,9 @@ def vet(claim: Trial | Record, device: Device) -> Objection | None:
     times = claim.samples if isinstance(claim, Trial) else [claim.latency]
     if times and min(times) < (least := _least_seconds(workload, target)):
         problem = f"no kernel takes {min(times):.3g} s; {device.name} needs over {least:.2g} s"
+        return Objection("samples", problem, is_false=True)
+    if times and max(times) > _LONGEST_IDLING + workload.fields.flops() / _SLOWEST_FLOPS:
+        problem = f"no kernel of this size takes as long as {max(times):.3g} s"
         return Objection("samples", problem, is_false=True)
     try:
         catalog = cached_catalog(workload, target)

@@ -35,11 +35,11 @@ def add_trials(request: wire.TrialsRequest, context: Shared) -> wire.TrialsAccep
 
     if device:
         context.log.add_device(device)
-    if default:
+    warnings = dict.fromkeys(warning for _, warning in read if warning)
+    if default and not warnings:  # a round without all its finalists settles nothing
         context.log.settle(trials, default)
     else:
         context.log.add_trials(trials)
-    warnings = dict.fromkeys(warning for _, warning in read if warning)
     return wire.TrialsAccepted(accepted=len(trials), warnings=list(warnings))
 
 

@@ -56,6 +56,31 @@ def test_damaged_trial_is_passed_over_with_a_warning(damage, column, value):
         assert [trial.workload for _, trial in tuner.Log().trial_page(1)] == [SOUND.identity()]
 
 
+@pytest.mark.parametrize(
+    ("column", "value"),
+    [
+        ("config", "json_set(config, '$.rows', json('[1]'))"),
+        ("config", """replace(config, '{', '{"x": NaN, ')"""),
+        ("samples", "'[1e300]'"),
+        ("report", """'{"registers": NaN}'"""),
+        ("created", "'0001-01-01 00:00:00.000000'"),
+        ("template_version", "-1"),
+        ("threads", "-1"),
+    ],
+)
+def test_trial_with_a_value_that_is_never_written_is_damaged(damage, column, value):
+    damage("trials", column, value)
+    with pytest.warns(tuner.TunerWarning, match=f"trial 1 of the log, whose .*{column}"):
+        assert tuner.export_log(io.StringIO()) == 1
+
+
+@pytest.mark.parametrize("rows", ["999", "json('[1]')"])
+def test_schedule_with_a_knob_that_its_template_refuses_is_a_warning(damage, target, rows):
+    damage("schedules", "config", f"json_set(config, '$.rows', {rows})")
+    with pytest.warns(tuner.TunerWarning, match="dense m=8"):
+        assert tuner.best(DAMAGED, target).source != "exact"
+
+
 @pytest.mark.filterwarnings("ignore::tuner.TunerWarning")
 def test_tuning_again_mends_the_schedule_and_the_device(damage, target):
     for table, column in (("schedules", "config"), ("trials", "config"), ("devices", "record")):

@@ -215,3 +215,20 @@ def test_winner_that_cannot_be_vouched_for_displaces_none_on_import(claim, targe
         with pytest.warns(tuner.TunerWarning, match="does not replace the schedule"):
             assert tuner.import_log(file, db=ours).new == 1
     assert tuner.best(workload, target, strict=True).trial == tuned.id
+
+
+@pytest.mark.filterwarnings("ignore::tuner.TunerWarning")
+def test_imported_trial_of_other_code_never_counts_but_a_known_one_is_left_alone(target, tmp_path):
+    workload, file = tuner.Workload("dense", m=8, n=64, k=32), tmp_path / "other.jsonl"
+    known = make_trial(workload, target, 1.0, template_version=0)
+    tuned = make_trial(workload, target, 1e-3)
+    crash = make_trial(workload, target, None, template_version=999, phase=Phase.FINAL)
+    faster = make_trial(workload, target, 1e-4, template_version=999)
+    with tuner.Log() as ours, tuner.Log(tmp_path / "other.db") as theirs:
+        for log, trials in ((ours, [known, tuned]), (theirs, [known, crash, faster])):
+            log.add_device(target.device)
+            log.add_trials(trials)
+        tuner.export_log(file, db=theirs)
+        tuner.import_log(file, db=ours)
+        assert {t.id for t in ours.all_trials() if t.invalidated} == {crash.id, faster.id}
+    assert tuner.best(workload, target, strict=True).trial == tuned.id

@@ -1,5 +1,6 @@
 """`db="http://..."`."""
 
+import io
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -180,3 +181,19 @@ def test_damaged_row_of_the_services_log_warns_the_client(routes_only, db, targe
         connection.exec_driver_sql("UPDATE schedules SET config = '{oops'")
     with pytest.warns(tuner.TunerWarning, match="config of its schedule in the log is damaged"):
         assert tuner.best(DENSE, target, db=url).source == "default"
+
+
+def test_damaged_trial_of_the_services_log_costs_itself_alone(routes_only, db, target):
+    url, workload = routes_only(db), tuner.Workload.from_dict(DENSE)
+    with tuner.Log() as log:
+        log.add_trials([make_trial(workload, target, 1.0, job=job) for job in ("{oops", "sound")])
+    with pytest.warns(tuner.TunerWarning, match="whose job is damaged"):
+        assert tuner.export_log(io.StringIO(), db=url) == 1
+
+
+def test_proxy_whose_name_cannot_be_encoded_is_named(routes_only, db, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", "http://a..b:80")
+    with pytest.raises(tuner.InputError, match=r"through the proxy in .*http_proxy"):
+        tuner.best(DENSE, db=routes_only(db))

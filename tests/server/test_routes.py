@@ -197,6 +197,7 @@ FALSE_CLAIMS = [
     ({"knobs": {"unknown_knob": 1}}, "config"),
     ({"samples": (1e-15,)}, "samples"),
     ({"samples": (1e-8,)}, "samples"),
+    ({"samples": (1e6,)}, "samples"),
     ({"samples": (1e-15, 1e-3, 1e-3)}, "samples"),
 ]
 FOREIGN_CLAIMS = [{"template_version": 999}, {"template_version": 0}, {"knobs": {"template": "x"}}]
@@ -226,6 +227,14 @@ def test_trial_of_other_code_is_kept_but_displaces_nothing(api, target, is_final
         (warning,) = posted_after_tuning(api, target, claim, is_final).json()["warnings"]
         assert "cannot replace its schedule" in warning
         assert api.read("/v1/trials", newest=True)["trials"][0]["invalidated"]
+
+
+def test_final_round_whose_winner_does_not_count_settles_nothing(api, target):
+    add(api, tuned := make_trial(WORKLOAD, target, 1e-3, {"rows": 3}), default=tuned.id)
+    default = make_trial(WORKLOAD, target, 5e-3)
+    winner = make_trial(WORKLOAD, target, 1e-4, template_version=999)
+    assert add(api, default, winner, default=default.id).json()["warnings"]
+    assert [record["trial"] for record in api.read("/v1/schedules")["schedules"]] == [tuned.id]
 
 
 def test_trial_of_other_code_serves_a_workload_that_has_no_schedule(api, target):

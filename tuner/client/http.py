@@ -79,6 +79,9 @@ class Service:
                 response = self._http.request(method, path, **options)
             except httpx.RequestError as error:
                 cause = str(error) or type(error).__name__
+            except UnicodeError:  # a host's name is first encoded when it is looked up
+                problem = f"cannot reach {self.location}{self._route}: a host's name is not valid"
+                raise InputError(problem) from None
             else:
                 status, retry_after = response.status_code, response.headers.get("retry-after", "")
                 if not (response.is_server_error or status in _TRY_AGAIN):

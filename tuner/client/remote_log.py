@@ -2,11 +2,13 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
+
+from pydantic import ValidationError
 
 from tuner.client import wire
 from tuner.client.cache import Cache
@@ -26,6 +28,10 @@ _PATIENCE_SECONDS = 60  # while tuning: a restart of the service should not end 
 _OUTAGE_SECONDS = 10
 # A build of a hundred layers should wait for a dead service once, not a hundred times.
 _outages: dict[str, tuple[float, str]] = {}
+
+
+class _UnreadTrials(wire.Paged):
+    trials: list[Any]
 
 
 class RemoteLog:
@@ -64,17 +70,19 @@ class RemoteLog:
 
     def trials(self, key: str) -> list[Trial]:
         query = {"key": key, "limit": _PAGE}
-        pages = self._patiently(lambda: [*self._service.pages(wire.Trials, "/v1/trials", **query)])
-        return [trial.to_trial() for page in pages for trial in page.trials]
+        pages = self._patiently(
+            lambda: [*self._service.pages(_UnreadTrials, "/v1/trials", **query)]
+        )
+        return list(_trials_of(pages))
 
     def all_trials(self) -> Iterator[Trial]:
-        pages = self._service.pages(wire.Trials, "/v1/trials", limit=_PAGE)
-        return (trial.to_trial() for page in pages for trial in page.trials)
+        pages = self._service.pages(_UnreadTrials, "/v1/trials", limit=_PAGE)
+        return _trials_of(pages)
 
     def latest_trials(self, limit: int, failed: bool = False) -> list[Trial]:
         query = {"newest": True, "failed": failed, "limit": min(limit, _PAGE)}
-        pages = self._service.pages(wire.Trials, "/v1/trials", **query)
-        return [*islice((trial.to_trial() for page in pages for trial in page.trials), limit)][::-1]
+        pages = self._service.pages(_UnreadTrials, "/v1/trials", **query)
+        return [*islice(_trials_of(pages), limit)][::-1]
 
     def records(self) -> list[Record]:
         pages = self._service.pages(wire.Records, "/v1/schedules", limit=_PAGE)
@@ -127,6 +135,17 @@ class RemoteLog:
             except ServiceDownError:
                 if time.monotonic() > deadline:
                     raise
+
+
+def _trials_of(pages: Iterable[_UnreadTrials]) -> Iterator[Trial]:
+    """One that cannot be read costs itself alone."""
+    for row in (row for page in pages for row in page.trials):
+        try:
+            yield wire.TrialModel.model_validate(row).to_trial()
+        except ValidationError as error:
+            field = next(iter(error.errors()[0]["loc"]), "row")
+            problem = f"passed over a trial of the service's log, whose {field} is damaged"
+            warnings.warn(problem, TunerWarning, stacklevel=2)
 
 
 def _requests(workloads: Sequence[Workload], target: ResolvedTarget) -> Iterator[dict[str, Any]]:

@@ -45,8 +45,10 @@ def look_up(
     schedules = []
     for catalog, answer in zip(catalogs, answers, strict=True):
         schedule = choose(catalog, answer)
-        if answer.warning:
-            warnings.warn(f"{catalog.workload}: {answer.warning}", TunerWarning, stacklevel=3)
+        if warning := answer.warning or (
+            _is_refused(answer, catalog, schedule) and schedule.reason
+        ):
+            warnings.warn(f"{catalog.workload}: {warning}", TunerWarning, stacklevel=3)
         if answer.outage:
             if strict:
                 raise ServiceDownError(f"{answer.outage}, and strict accepts no substitute")
@@ -113,6 +115,14 @@ def choose(catalog: Catalog, answer: Answer) -> Schedule:
         latency=record.latency,
         trial=record.trial,
     )
+
+
+def _is_refused(answer: Answer, catalog: Catalog, schedule: Schedule) -> bool:
+    """Whether the very template version that a record names cannot take its config."""
+    record = answer.record
+    if record is None or schedule.source != "default":
+        return False
+    return catalog.version(record.config) == record.template_version
 
 
 def _describe(record: Record, catalog: Catalog) -> str:

@@ -5,7 +5,6 @@ import json
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -62,7 +61,7 @@ def _vetted(arrival: Arrival, held: Mapping[str, Record]) -> Arrival:
     if arrival.best:
         problem = f"trial {trial.id} does not replace the schedule of {spell(trial.workload)}"
         warnings.warn(f"{problem}: {objection.problem}", TunerWarning, stacklevel=2)
-    return Arrival(replace(trial, invalidated=objection.is_false), arrival.device)
+    return Arrival(trial, arrival.device, is_disputed=True)
 
 
 def _rows(log: Store) -> Iterator[dict[str, Any]]:

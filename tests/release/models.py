@@ -46,6 +46,7 @@ def torch_workloads(db, **options):
     import tuner
     from benchmarks.torch_networks import CASES, load
 
+    tuner.torch_report(clear=True)  # of what this process compiled before
     asked = {}
     for name in CASES:
         torch.compiler.reset()

@@ -18,6 +18,8 @@ from tuner.templates.registry import template_versions
 CONV = {"op": "group_conv2d", "kernel": 3, "padding": 1, "bias": True}
 WORKLOADS = [
     {"op": "dense", "m": 13, "n": 37, "k": 201, "bias": True, "activation": "gelu"},
+    {"op": "dense_in_place", "m": 3, "n": 37, "k": 201},
+    {"op": "dense_in_place", "m": 3, "n": 37, "k": 201, "outputs_first": True},
     CONV
     | {
         "input": [1, 9, 11, 20],

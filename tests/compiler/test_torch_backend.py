@@ -231,9 +231,9 @@ def test_node_by_node_path_takes_only_what_is_tuned(layout, is_frozen, monkeypat
         tuner.Kernel, "__call__", lambda k, *inputs, out, stream: call(k, *inputs, out=out.numpy())
     )
 
-    def node_by_node(self, weights):
-        taken = [n for n, reason in self._reasons.items() if not reason and n.target in TUNED]
-        return {(node,): GpuNode(node, weights if is_frozen else {}) for node in taken}
+    def node_by_node(self, taken, weights):
+        tuned = [node for node in taken if node.target in TUNED]
+        return {(node,): GpuNode(node, weights if is_frozen else {}) for node in tuned}
 
     monkeypatch.setattr(graph_builder.GraphBuilder, "_pieces", node_by_node)
     module, x = small(), torch.randn(2, 3, 9, 9).contiguous(memory_format=layout)

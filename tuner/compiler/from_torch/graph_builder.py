@@ -6,6 +6,7 @@ be packed or folded; all others are read on each call.
 
 import operator
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -30,6 +31,19 @@ Piece = CpuPiece | GpuNode
 _AUTOTUNE_SECONDS = 2  # for each workload that `max-autotune` finds untuned
 
 
+@dataclass(frozen=True)
+class Assignment:
+    """Who computes each node, given which of a module's tensors are steady."""
+
+    reasons: dict[fx.Node, str | None]  # to stay with PyTorch; None for a node that tuner takes
+    weights: set[fx.Node]  # those that the nodes taken may build in
+    precomputed: set[fx.Node]  # layers that read only weights
+
+    @property
+    def taken(self) -> list[fx.Node]:
+        return [node for node, reason in self.reasons.items() if reason is None]
+
+
 class GraphBuilder:
     """`own` are the places of the module's parameters and buffers."""
 
@@ -50,49 +64,44 @@ class GraphBuilder:
             return False
         return tensor.layout == torch.strided and tensor.device.type in ("cpu", self.device.type)
 
-    def built_in(self, steady: Collection[int]) -> set[int]:
-        """Those whose values `build` keeps, so that it is stale once they change."""
-        weights, precomputed = self._assign(steady)
-        taken = pieces(self._nodes, {node for node, reason in self._reasons.items() if not reason})
-        packed = {source for nodes in taken for source in tensor_inputs(nodes)} & weights
-        sources = roles.ancestors(packed | precomputed)
-        return {place for place in steady if self.inputs[place] in sources}
-
-    def build(self, arguments: list[Any], steady: Collection[int]) -> Callable[..., Any]:
-        weights, precomputed = self._assign(steady)
-        values = self._values(weights | precomputed, arguments)
-        parts = self._pieces({node: values[node] for node in weights})
-        for part in parts.values():
-            part.build(self.target, self._options)
-        if not self._has_reported:
-            self._report(parts)
-            self._has_reported = True
-        fixed = {(node,): Precomputed(node, values[node]) for node in precomputed}
-        return rewritten(self._module, {**parts, **fixed})
-
-    def _assign(self, steady: Collection[int]) -> tuple[set[fx.Node], set[fx.Node]]:
-        """Find each node's reason to stay with PyTorch, if it has one.
-
-        Returns the weights that the others may build in, and the layers that read only weights.
-        """
+    def assign(self, steady: Collection[int]) -> Assignment:
         graph, device = self._module.graph, self.device.type
         constant = roles.derived_from(graph, [self.inputs[place] for place in steady])
         weights = set(constant)
         if not self._options.frozen:
             weights -= roles.better_left_in_place(graph, constant)
-        self._reasons = {
+        reasons = {
             node: reason_to_leave(node, weights, self._own, device)
             for node in self._nodes
             if node.op == "call_function"
             and node not in constant
             and node.target is not operator.getitem
         }
-        for node in aliased_views(graph) & self._reasons.keys():
-            self._reasons[node] = "two results share its memory"
-        for node in (node for node in self._reasons if node.name in self._lost):
-            self._reasons[node] = "PyTorch ran it faster"
-        read = {n for node, why in self._reasons.items() if not why for n in node.all_input_nodes}
-        return weights & read, {node for node in constant if node.target in TUNED}
+        for node in aliased_views(graph) & reasons.keys():
+            reasons[node] = "two results share its memory"
+        for node in (node for node in reasons if node.name in self._lost):
+            reasons[node] = "PyTorch ran it faster"
+        read = {n for node, why in reasons.items() if not why for n in node.all_input_nodes}
+        precomputed = {node for node in constant if node.target in TUNED}
+        return Assignment(reasons, weights & read, precomputed)
+
+    def built_in(self, assignment: Assignment) -> set[int]:
+        """The places whose values `build` keeps, so that it is stale once they change."""
+        taken = pieces(self._nodes, set(assignment.taken))
+        packed = {source for nodes in taken for source in tensor_inputs(nodes)} & assignment.weights
+        sources = roles.ancestors(packed | assignment.precomputed)
+        return {place for place, node in enumerate(self.inputs) if node in sources}
+
+    def build(self, arguments: list[Any], assignment: Assignment) -> Callable[..., Any]:
+        values = self._values(assignment.weights | assignment.precomputed, arguments)
+        parts = self._pieces(assignment.taken, {node: values[node] for node in assignment.weights})
+        for part in parts.values():
+            part.build(self.target, self._options)
+        if not self._has_reported:
+            _report(parts, assignment.reasons)
+            self._has_reported = True
+        fixed = {(node,): Precomputed(node, values[node]) for node in assignment.precomputed}
+        return rewritten(self._module, {**parts, **fixed})
 
     def _values(self, nodes: Collection[fx.Node], arguments: list[Any]) -> dict[fx.Node, Any]:
         """Of some nodes that are computed from weights alone."""
@@ -101,19 +110,19 @@ class GraphBuilder:
             if node in needed and node not in values:
                 given: Any = fx.node.map_arg((node.args, node.kwargs), values.get)
                 values[node] = node.target(*given[0], **given[1])
-        return values
+        return {node: values[node] for node in nodes}
 
-    def _pieces(self, weights: Mapping[fx.Node, Any]) -> dict[tuple[fx.Node, ...], Piece]:
-        taken = [node for node, reason in self._reasons.items() if reason is None]
+    def _pieces(
+        self, taken: Collection[fx.Node], weights: Mapping[fx.Node, Any]
+    ) -> dict[tuple[fx.Node, ...], Piece]:
         if self.device.type == "cuda":
             return {(node,): GpuNode(node, weights) for node in taken}
         return {tuple(nodes): CpuPiece(nodes, weights) for nodes in pieces(self._nodes, set(taken))}
 
     def tune(self, arguments: list[Any], steady: Collection[int]) -> None:
         """Tune its workloads, and leave to PyTorch from now on those that it runs faster."""
-        (weights, _), db, target = self._assign(steady), self._options.db, self.target
-        values = self._values(weights, arguments)
-        parts = self._pieces({node: values[node] for node in weights})
+        assignment, db, target = self.assign(steady), self._options.db, self.target
+        parts = self._pieces(assignment.taken, self._values(assignment.weights, arguments))
         named = [pair for part in parts.values() for pair in part.workloads()]
         workloads, seconds = [workload for _, workload in named], self._options.tune
         if not seconds:
@@ -124,15 +133,18 @@ class GraphBuilder:
         lost = {w for w in {w for _, w in named} if is_lost(w, target, db, self.device)}
         self._lost = {name for name, workload in named if workload in lost}
 
-    def _report(self, parts: Mapping[tuple[fx.Node, ...], Piece]) -> None:
-        ours = {node for nodes in parts for node in nodes}
-        report.entries.extend(entry for part in parts.values() for entry in part.report)
-        for node, reason in self._reasons.items():
-            if node not in ours:
-                report.note_left(node.name, str(node.target), reason or "no tuned op adjoins it")
-
     @property
     def target(self) -> Target:
         if self.device.type == "cuda":
             return Target(f"cuda:{self.device.index or 0}")
         return Target("cpu", min(torch.get_num_threads(), usable_cores()))
+
+
+def _report(
+    parts: Mapping[tuple[fx.Node, ...], Piece], reasons: Mapping[fx.Node, str | None]
+) -> None:
+    ours = {node for nodes in parts for node in nodes}
+    report.entries.extend(entry for part in parts.values() for entry in part.report)
+    for node, reason in reasons.items():
+        if node not in ours:
+            report.note_left(node.name, str(node.target), reason or "no tuned op adjoins it")

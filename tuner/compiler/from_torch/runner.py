@@ -128,9 +128,10 @@ class Runner:
         self, arguments: list[Any], changes: Changes, still_watched: Collection[int] = ()
     ) -> _Build:
         steady = [place for place in self._weights if place not in changes.restless]
-        watch = self._watch(arguments, self._builder.built_in(steady).union(still_watched))
+        assignment = self._builder.assign(steady)
+        watch = self._watch(arguments, self._builder.built_in(assignment).union(still_watched))
         state = watch.read(arguments)  # before the packing, so that a change meanwhile shows
-        return _Build(self._builder.build(arguments, steady), watch, state, changes)
+        return _Build(self._builder.build(arguments, assignment), watch, state, changes)
 
     def _watch(self, arguments: list[Any], places: Collection[int]) -> Watch:
         tensors = {place: arguments[place] for place in self._weights}

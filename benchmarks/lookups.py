@@ -122,10 +122,8 @@ def main() -> None:
         small, large = rivals
         idle = {kind: medians([small[kind], large[kind]]) for kind in large}
 
-        (alone,), (watched,) = (
-            medians([large["one hit"]]),
-            with_readers(server.url, large["one hit"]),
-        )
+        (alone,) = medians([large["one hit"]])
+        (watched,) = with_readers(server.url, large["one hit"])
         print(f"One hit takes {watched / alone:.2f} times as long with {_READERS} idle readers.\n")
 
         job = {"workloads": [{"op": "dense", "m": 128, "n": 768, "k": 768}], "time_limit": 600}

@@ -54,7 +54,7 @@ class JobTable:
         """
         changing = (jobs.c.id, jobs.c.state, jobs.c.message, cast(jobs.c.results, Text))
         rows = self._database.read(select(*changing).where(jobs.c.id.in_(seen)))
-        marks = {row.id: hash(tuple(row)) for row in rows if hash(tuple(row)) != seen[row.id]}
+        marks = {row.id: mark for row in rows if (mark := hash(tuple(row))) != seen[row.id]}
         found = self._select(jobs.c.id.in_(marks)) if marks else []
         return [(job, marks[job.id]) for job in found]
 

@@ -140,6 +140,7 @@ class LocalMeasurer:
     def compare(self, catalog: Catalog, configs: Sequence[Config], seconds: float) -> list[Trial]:
         self._queue.clear()
         self._compile_ahead(catalog, configs)
+        limit = self._limit(catalog)
         failures: dict[int, CandidateError] = {}
         codes: dict[int, str] = {}
         reports: dict[int, Report] = {}
@@ -150,7 +151,6 @@ class LocalMeasurer:
                 with self._session(catalog) as child:
                     candidates = {}
                     for running in standing:
-                        limit = self._limit(catalog)
                         codes[running] = fingerprint_in(child, configs[running], limit)
                         candidates[running], reports[running] = self._load(
                             child, catalog, configs[running]

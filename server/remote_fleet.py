@@ -82,8 +82,8 @@ class RemoteFleet(Fleet):
                     with suppress(ValidationError):
                         worker = WorkerModel.model_validate(description)
                         if worker.device_name not in self._devices:
-                            self._log.add_device(worker.device.to_device())
-                            self._devices[worker.device_name] = worker.device.to_device()
+                            self._log.add_device(device := worker.device.to_device())
+                            self._devices[worker.device_name] = device
                         seen[worker.name] = time.monotonic(), worker
                 self._seen = seen
 

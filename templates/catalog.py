@@ -103,9 +103,11 @@ class Catalog:
             template.kernel(builder, config)
             return builder.finish()
         except Exception as error:
-            raise CompileError(
-                f"template {template.name} raised {describe_error(error)}"
-            ) from error
+            raise _fault_of(template, error) from error
+
+
+def _fault_of(template: Template[Any], error: Exception) -> CompileError:
+    return CompileError(f"template {template.name} raised {describe_error(error)}")
 
 
 def _applies(template: Template[Any]) -> bool:
@@ -114,7 +116,7 @@ def _applies(template: Template[Any]) -> bool:
     except TunerError:
         raise
     except Exception as error:
-        raise CompileError(f"template {template.name} raised {describe_error(error)}") from error
+        raise _fault_of(template, error) from error
 
 
 def _space(template: Template[Any]) -> Space:

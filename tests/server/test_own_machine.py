@@ -25,6 +25,10 @@ EVERY_CORE = {"threads": None}
 WORDS = ["dense", "m=8", "n=64", "k=48", "--threads", "1"]
 
 
+def measuring_processes(server):
+    return [pid for runner in children_of(server.process.pid) for pid in children_of(runner)]
+
+
 @pytest.fixture
 def api(server, running):
     return running(Api(server.url))
@@ -114,11 +118,8 @@ def test_time_limit_stops_a_job_in_its_reference(api):
 
 @pytest.mark.slow("runs long jobs")
 def test_job_in_its_reference_lets_others_measure_and_stops_when_cancelled(api, server):
-    def measuring_processes():
-        return [pid for runner in children_of(server.process.pid) for pid in children_of(runner)]
-
     endless = api.submit(ENDLESS, **EVERY_CORE)
-    (measuring,) = wait_until(measuring_processes)
+    (measuring,) = wait_until(lambda: measuring_processes(server))
     api.job_in(api.submit(trials=2, **EVERY_CORE), "done")
     assert is_running(measuring)
     api.post(f"/v1/jobs/{endless}/cancel")
@@ -140,9 +141,7 @@ def test_workloads_of_a_job_share_one_measuring_process(api, server):
     job, seen = api.submit(*(DENSE | {"m": m} for m in range(1, 5)), trials=1), set()
 
     def is_done(found):
-        seen.update(
-            pid for runner in children_of(server.process.pid) for pid in children_of(runner)
-        )
+        seen.update(measuring_processes(server))
         return found["state"] == "done"
 
     api.job_when(job, is_done)

@@ -45,9 +45,7 @@ def look_up(
     schedules = []
     for catalog, answer in zip(catalogs, answers, strict=True):
         schedule = choose(catalog, answer)
-        if warning := answer.warning or (
-            _is_refused(answer, catalog, schedule) and schedule.reason
-        ):
+        if warning := answer.warning or _refusal(answer, catalog, schedule):
             warnings.warn(f"{catalog.workload}: {warning}", TunerWarning, stacklevel=3)
         if answer.outage:
             if strict:
@@ -117,12 +115,12 @@ def choose(catalog: Catalog, answer: Answer) -> Schedule:
     )
 
 
-def _is_refused(answer: Answer, catalog: Catalog, schedule: Schedule) -> bool:
-    """Whether the very template version that a record names cannot take its config."""
+def _refusal(answer: Answer, catalog: Catalog, schedule: Schedule) -> str:
+    """Why the very template version that a record names cannot take its config, if it cannot."""
     record = answer.record
     if record is None or schedule.source != "default":
-        return False
-    return catalog.version(record.config) == record.template_version
+        return ""
+    return schedule.reason if catalog.version(record.config) == record.template_version else ""
 
 
 def _describe(record: Record, catalog: Catalog) -> str:

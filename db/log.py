@@ -30,10 +30,12 @@ from tuner.db.rows import (
 )
 from tuner.db.runner_lease import RunnerLease
 from tuner.log_protocol import Answer
+from tuner.ops.user_kernel import PREFIX
 from tuner.ops.workload import Workload
 from tuner.schedule import Record, key_for
 
 _NEIGHBOURS = 4  # records that come with a miss
+_KERNEL_NEIGHBOURS = 64  # for a user's kernel, whose configs are taken whole and may not be valid
 _PAGE = 1000
 _MOST_PARAMETERS = 10_000  # in a query; SQLite takes 32,766
 
@@ -217,7 +219,7 @@ class Log:
     def _explain(self, missed: dict[str, Workload], target: ResolvedTarget) -> dict[str, Answer]:
         indexes = {op: self._neighbours_of(op) for op in {w.op for w in missed.values()}}
         near = {
-            key: indexes[w.op].nearest(w, target, _NEIGHBOURS) if indexes[w.op] else []
+            key: indexes[w.op].nearest(w, target, _neighbours(w)) if indexes[w.op] else []
             for key, w in missed.items()
         }
         records, _ = self._read_records({key for keys in near.values() for key in keys})
@@ -234,7 +236,15 @@ class Log:
         own, index = schedules.c.op == op, self._neighbours.get(op)
         if index is None or index.rows != self.count_records(op):
             columns = (schedules.c[name] for name in ("key", "workload", "device", "threads"))
-            rows = self._engine.read(select(*columns).where(own).order_by(schedules.c.key))
+            query = select(*columns).where(own)
+            if op.startswith(PREFIX):  # of the records of a kernel's edits, the latest is nearest
+                query = query.join(trials, trials.c.id == schedules.c.trial)
+                query = query.order_by(trials.c.created.desc())
+            rows = self._engine.read(query.order_by(schedules.c.key))
             known = {device.name: device for device in self.devices()}
             index = self._neighbours[op] = Neighbours(rows, known, index)
         return index
+
+
+def _neighbours(workload: Workload) -> int:
+    return _KERNEL_NEIGHBOURS if workload.is_users_kernel else _NEIGHBOURS

@@ -3,6 +3,7 @@
 import base64
 import json
 import pickle
+import time
 import zlib
 from collections.abc import Collection
 from functools import lru_cache
@@ -10,6 +11,7 @@ from typing import Any
 
 from tuner.codegen.artifact import Artifact, Binary
 from tuner.core.device import Device
+from tuner.core.space import Config
 from tuner.core.target import ResolvedTarget
 from tuner.measure.definitions import load_definitions
 from tuner.measure.fingerprints import fingerprint_of
@@ -17,18 +19,25 @@ from tuner.ops.workload import Workload
 from tuner.runtime.backends import backend_of
 from tuner.runtime.compilation import compile
 from tuner.templates.catalog import Catalog
+from tuner.user_code.template import UserTemplate, user_template, users_config
 
 
 @lru_cache(maxsize=256)
 def catalog_from(description: str) -> Catalog:
     """Rebuild the catalog that `definitions.describe_catalog` described."""
     workload, target, definitions = json.loads(description)
-    load_definitions(definitions)
+    templates = load_definitions(definitions)
     resolved = ResolvedTarget(Device.from_dict(target.pop("device")), **target)
-    return Catalog(Workload.from_dict(workload), resolved)
+    return Catalog(Workload.from_dict(workload), resolved, templates)
 
 
-def generate(catalog: Catalog, config: dict[str, Any]) -> tuple[str, Artifact]:
+def fingerprint(catalog: Catalog, config: dict[str, Any]) -> str:
+    if template := user_template(catalog):
+        return template.fingerprint(catalog.check(config))
+    return _generate(catalog, config)[0]
+
+
+def _generate(catalog: Catalog, config: dict[str, Any]) -> tuple[str, Artifact]:
     """Return the fingerprint of a config's code, and the code."""
     program, target = catalog.program(catalog.check(config)), catalog.target
     artifact = backend_of(target.device).artifact(program, target)
@@ -38,16 +47,37 @@ def generate(catalog: Catalog, config: dict[str, Any]) -> tuple[str, Artifact]:
 
 def build(catalog: Catalog, config: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
     """Return the fields of a `Build`. Code whose fingerprint is `known` is not compiled."""
-    code, artifact = generate(catalog, config)
+    if template := user_template(catalog):
+        return _build_users(template, catalog.check(config))
+    code, artifact = _generate(catalog, config)
     if code in known:
         return {"code": code}
     binary, target = compile(artifact), catalog.target
-    kernel = base64.b64encode(zlib.compress(pickle.dumps((artifact, binary)), level=1)).decode()
     report = backend_of(target.device).report(artifact, binary, target)
-    return {"code": code, "kernel": kernel, "report": report}
+    return {"code": code, "kernel": _pack(artifact, binary), "report": report}
 
 
-def unpack(kernel: str) -> tuple[Artifact, Binary]:
-    """Read a `Build.kernel`. It runs code, so it is only for one of this machine's own builds."""
-    artifact, binary = pickle.loads(zlib.decompress(base64.b64decode(kernel)))
-    return artifact, binary
+def _build_users(template: UserTemplate, config: Config) -> dict[str, Any]:
+    code, own, began = template.declaration.code, users_config(config), time.perf_counter()
+    binary, report = Binary(b""), {}
+    if code.is_compiled:
+        try:
+            binary = code.build(own, template.plain_call, template.target)
+        finally:
+            template.check_source()  # the compiler reads the files as they are now
+        report = {"compile_seconds": time.perf_counter() - began}
+        report |= binary.reports.get(binary.names[0], {}) if binary.names else {}
+    return {"code": template.fingerprint(config), "kernel": _pack(own, binary), "report": report}
+
+
+def _pack(source: Artifact | Config, binary: Binary) -> str:
+    return base64.b64encode(zlib.compress(pickle.dumps((source, binary)), level=1)).decode()
+
+
+def unpack(kernel: str) -> tuple[Any, Binary]:
+    """Read a `Build.kernel`: an artifact, or the config of a user's kernel, and its binary.
+
+    It runs code, so it is only for one of this machine's own builds.
+    """
+    source, binary = pickle.loads(zlib.decompress(base64.b64decode(kernel)))
+    return source, binary

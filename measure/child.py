@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from tuner.core.blame import describe_error
-from tuner.core.errors import ConfigError, DeviceError, DeviceMemoryError
+from tuner.core.errors import ConfigError, DeviceError, DeviceMemoryError, TuningError
 from tuner.core.target import ResolvedTarget
 from tuner.core.trial import Cold, Status
 from tuner.measure import builds
@@ -19,9 +19,12 @@ from tuner.measure.bench import Bench
 from tuner.measure.fitness import tensor_bytes
 from tuner.measure.oracle import Oracle, WrongResultError
 from tuner.measure.pinning import spread_threads
+from tuner.measure.user_bench import UserBench
+from tuner.measure.user_runs import RaisedError
 from tuner.runtime.backend import Stopwatch, Timer
 from tuner.runtime.backends import backend_of
 from tuner.templates.catalog import Catalog
+from tuner.user_code.template import user_template
 
 _SAMPLE_SECONDS = 1e-3  # long enough to hide the clock and the call into the native loop
 _TRIAL_SECONDS = 8e-3
@@ -39,7 +42,7 @@ _CONTROL_RETRY_RATIO = 1.03  # the control's time over its best, from which it i
 class _Prepared:
     """What is kept of a workload from one trial to the next."""
 
-    bench: Bench
+    bench: Bench | UserBench
     warms_up: bool
     control: tuple[Timer, int] | None = None
     best_control: float = math.inf
@@ -61,9 +64,11 @@ class Session:
         catalog, kept = self._catalog, self._kept.pop(self._catalog, None)
         # Other workloads' memory goes before this one's comes.
         self.clear()
-        while self._kept and sum(map(tensor_bytes, [*self._kept, catalog])) > _KEPT_TENSOR_BYTES:
+        while self._kept and sum(map(_kept_bytes, [*self._kept, catalog])) > _KEPT_TENSOR_BYTES:
             del self._kept[next(iter(self._kept))]
-        if kept is None:
+        if kept is None and (template := user_template(catalog)):
+            kept = _Prepared(UserBench(template, cold_cache), warms_up=cold_cache is not True)
+        elif kept is None:
             oracle, target = Oracle(catalog.workload.fields), catalog.target
             bench = Bench(oracle, target, stopwatch=_stopwatch(target, cold_cache))
             kept = _Prepared(bench, warms_up=cold_cache is not True)
@@ -75,10 +80,16 @@ class Session:
 
     def fingerprint(self, config: dict[str, Any]) -> str:
         """Return a hash of the code that a config generates."""
-        return builds.generate(self._catalog, config)[0]
+        return builds.fingerprint(self._catalog, config)
 
     def build(self, catalog: str, config: dict[str, Any], known: list[str]) -> dict[str, Any]:
         return builds.build(builds.catalog_from(catalog), config, known)
+
+    def adopt(self, kernel: str) -> None:
+        """Take the results of a user's kernel, in this config, for the right ones."""
+        bench = self._prepared.bench
+        assert isinstance(bench, UserBench)
+        bench.adopt(*builds.unpack(kernel))
 
     def load(self, kernel: str) -> int:
         """Verify a built candidate, and find how many calls make a sample. Returns its number."""
@@ -138,6 +149,11 @@ class Session:
         return self._kept[self._catalog]
 
 
+def _kept_bytes(catalog: Catalog) -> float:
+    """The samples of a user's kernel may be of any size, so nothing is kept beside them."""
+    return math.inf if catalog.workload.is_users_kernel else tensor_bytes(catalog)
+
+
 @lru_cache(maxsize=1)
 def _stopwatch(target: ResolvedTarget, cold_cache: Cold) -> Stopwatch[Any]:
     return backend_of(target.device).stopwatch(target, cold_cache)
@@ -167,9 +183,9 @@ def answer(session: Session, request: dict[str, Any]) -> dict[str, Any]:
         return {"status": Status.INVALID, "message": str(error)}
     except WrongResultError as error:
         return {"status": Status.WRONG_RESULT, "message": str(error)}
-    except DeviceMemoryError as error:
-        return {"trouble": str(error)}  # the machine's, which says nothing of the candidate
-    except DeviceError as error:
+    except (DeviceMemoryError, TuningError) as error:
+        return {"trouble": str(error)}  # the machine's or the run's, and not the candidate's
+    except (DeviceError, RaisedError) as error:
         return {"status": Status.CRASH, "message": str(error)}
     except MemoryError:
         return {"status": Status.CRASH, "message": "out of memory"}

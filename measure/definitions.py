@@ -9,14 +9,13 @@ import json
 import pickle
 from contextlib import suppress
 from functools import lru_cache
-
-import cloudpickle
+from typing import Any
 
 from tuner.core.errors import InputError
-from tuner.core.op import Op
 from tuner.ops.registry import register_op
 from tuner.templates.catalog import Catalog
-from tuner.templates.registry import register_template
+from tuner.templates.template import Template
+from tuner.user_code.pickling import dumps
 
 
 @lru_cache(maxsize=256)
@@ -28,17 +27,27 @@ def describe_catalog(catalog: Catalog) -> str:
 
 def _dump_definitions(catalog: Catalog) -> str:
     """Pickle a catalog's op and templates: by name if they can be imported, else by value."""
-    definitions = [type(catalog.workload.fields), *map(type, catalog.templates.values())]
+    workload = catalog.workload
+    op = None if workload.is_users_kernel else type(workload.fields)  # every process can make those
+    definitions = op, list(map(type, catalog.templates.values()))
+    dumped = dump_for_child(definitions, f"the op {workload.op} and its templates")
+    return base64.b64encode(dumped).decode()
+
+
+def dump_for_child(value: object, what: str) -> bytes:
     try:
-        return base64.b64encode(cloudpickle.dumps(definitions)).decode()
-    except Exception as error:  # they may refer to anything
+        return dumps(value)
+    except Exception as error:  # a user's code may refer to anything
         raise InputError(
-            f"the measuring process cannot be given the op {catalog.workload.op} and its "
-            f"templates ({error}); define them in a module of their own"
+            f"the measuring process cannot be given {what} ({error}); define them in a module of "
+            "their own"
         ) from None
 
 
-def load_definitions(dumped: str) -> None:
-    for definition in pickle.loads(base64.b64decode(dumped)):
-        with suppress(InputError):  # importing it, or an earlier workload, has registered it
-            register_op(definition) if issubclass(definition, Op) else register_template(definition)
+def load_definitions(dumped: str) -> list[type[Template[Any]]]:
+    """Register the op, unless importing it or an earlier workload has. Return the templates."""
+    op, templates = pickle.loads(base64.b64decode(dumped))
+    with suppress(InputError):
+        if op:
+            register_op(op)
+    return list(templates)

@@ -11,19 +11,21 @@ from typing import Any, Self
 
 from cachetools import LRUCache
 
-from tuner.core.blame import with_place
+from tuner.core.blame import at_place, with_place
 from tuner.core.space import Config
 from tuner.core.trial import Cold, Phase, Status, Trial
 from tuner.measure.builders import Build
 from tuner.measure.definitions import describe_catalog
 from tuner.measure.fingerprints import fingerprint_in
 from tuner.measure.fitness import check_memory, check_sizes, check_target
+from tuner.measure.limits import Limits
 from tuner.measure.process import CandidateError
-from tuner.measure.supervisor import Supervisor, expected_limit
+from tuner.measure.supervisor import Supervisor
 from tuner.measure.watchdog import Watchdog
 from tuner.runtime.backend import Report
 from tuner.runtime.backends import backend_of
 from tuner.templates.catalog import Catalog
+from tuner.user_code.template import user_template
 
 _KEPT_TRIALS = 2000  # against which a candidate's code is compared
 _FINAL_TURNS = range(3, 50)
@@ -44,9 +46,9 @@ class LocalMeasurer:
     ) -> None:
         self.cold_cache = cold_cache
         self.job = job
-        self._timeout = timeout
+        self._limits = Limits(timeout)
         self._worker = worker_name()
-        self._supervisor = Supervisor(cold_cache, watchdog or Watchdog())
+        self._supervisor = Supervisor(cold_cache, watchdog or Watchdog(), self._limits)
         self._without_control: set[Catalog] = set()  # their defaults fail
         # By the code's fingerprint.
         self._verified: LRUCache[tuple[Catalog, str], Trial] = LRUCache(_KEPT_TRIALS)
@@ -78,17 +80,21 @@ class LocalMeasurer:
         check_target(catalog.target)
         check_sizes(catalog)
         check_memory(catalog)
+        if template := user_template(catalog):
+            template.check_source()
+            template.declaration.code.compiler_version(catalog.target)
         describe_catalog(catalog)
 
     def reports(self, catalog: Catalog, configs: Sequence[Config]) -> list[Report] | None:
-        if not backend_of(catalog.target.device).has_reports or not configs:
+        has_reports = backend_of(catalog.target.device).has_reports
+        if not has_reports or not configs or catalog.workload.is_users_kernel:
             return None
         self.build_ahead(catalog, configs)
         return [self._build(catalog, config).report for config in configs]
 
     def fingerprint(self, catalog: Catalog, config: Config) -> str | None:
         with suppress(CandidateError), self._supervisor.session(catalog) as child:
-            return fingerprint_in(child, config, self._limit(catalog))
+            return fingerprint_in(child, config, self._limits.running(catalog))
         return None
 
     @property
@@ -100,7 +106,9 @@ class LocalMeasurer:
         return len(self._queue)
 
     def build_ahead(self, catalog: Catalog, configs: Sequence[Config]) -> None:
-        self._supervisor.builders.want(catalog, configs)
+        template = user_template(catalog)
+        if not template or template.declaration.code.is_compiled:
+            self._supervisor.builders.want(catalog, configs)
 
     def submit(self, catalog: Catalog, configs: Sequence[Config]) -> None:
         self.build_ahead(catalog, configs[1:])
@@ -110,7 +118,7 @@ class LocalMeasurer:
         return self.measure(*self._queue.pop(0), cutoff)
 
     def measure(self, catalog: Catalog, config: Config, cutoff: float | None = None) -> Trial:
-        supervisor, limit = self._supervisor, self._limit(catalog)
+        supervisor = self._supervisor
         build = self._build(catalog, config, must_compile=False)
         if (twin := self._verified.get((catalog, build.code))) and twin.config != config:
             trial = self._trial(
@@ -122,7 +130,7 @@ class LocalMeasurer:
         self._load_control(catalog, config)
         try:
             with supervisor.session(catalog) as child:
-                candidate = supervisor.load(child, build, limit)
+                candidate, limit = supervisor.load(child, build), self._limits.running(catalog)
                 supervisor.quieten()
                 if config == catalog.default:
                     child.call("make_control", limit, candidate=candidate)
@@ -149,7 +157,7 @@ class LocalMeasurer:
         return self._trial(catalog, config, CandidateError(status, message), Phase.SEARCH)
 
     def compare(self, catalog: Catalog, configs: Sequence[Config], seconds: float) -> list[Trial]:
-        supervisor, limit = self._supervisor, self._limit(catalog)
+        supervisor, limit = self._supervisor, self._limits.running(catalog)
         self._queue.clear()
         supervisor.builders.cancel(catalog)
         self.build_ahead(catalog, configs[1:])
@@ -162,7 +170,7 @@ class LocalMeasurer:
                 with supervisor.session(catalog) as child:
                     candidates = {}
                     for running in standing:
-                        candidates[running] = supervisor.load(child, builds[running], limit)
+                        candidates[running] = supervisor.load(child, builds[running])
                     supervisor.quieten()
                     deadline = time.monotonic() + seconds
                     for turn in range(_FINAL_TURNS.stop):
@@ -181,26 +189,25 @@ class LocalMeasurer:
         ]
 
     def _build(self, catalog: Catalog, config: Config, must_compile: bool = True) -> Build:
-        return self._supervisor.build(catalog, config, self._limit(catalog), must_compile)
+        build = self._supervisor.build(catalog, config, must_compile)
+        error = build.error or self._supervisor.baseline_failure(catalog, config)
+        return dataclasses.replace(build, error=error)
 
     def _load_control(self, catalog: Catalog, config: Config) -> None:
         """Load the default config as the control: it is the same for every worker and run."""
-        supervisor, limit = self._supervisor, self._limit(catalog)
+        supervisor, limit = self._supervisor, self._limits.running(catalog)
         supervisor.prepare(catalog)
         if supervisor.has_control or config == catalog.default or catalog in self._without_control:
             return
         build = self._build(catalog, catalog.default)
         try:
             with supervisor.session(catalog) as child:
-                candidate = supervisor.load(child, build, limit)
+                candidate = supervisor.load(child, build)
                 supervisor.quieten()
                 child.call("make_control", limit, candidate=candidate)
                 supervisor.has_control = True
         except CandidateError:
             self._without_control.add(catalog)
-
-    def _limit(self, catalog: Catalog) -> float:
-        return self._timeout or expected_limit(catalog)
 
     def _trial(
         self,
@@ -213,9 +220,14 @@ class LocalMeasurer:
     ) -> Trial:
         failed, target = isinstance(outcome, CandidateError), catalog.target
         built_in_code, message = catalog.built_in_code(config), str(outcome) if failed else ""
-        if failed and built_in_code is None:
-            message = with_place(message, catalog.templates[config["template"]].kernel)
         compiler_version, driver_version = backend_of(target.device).versions(target)
+        if template := user_template(catalog):
+            users = template.declaration.code
+            compiler_version = users.compiler_version(target)
+            if failed and outcome.status != Status.COMPILE_ERROR:
+                message = at_place(message, users.place())
+        elif failed and built_in_code is None:
+            message = with_place(message, catalog.templates[config["template"]].kernel)
         return Trial(
             workload=catalog.workload.identity(),
             device=target.device.name,

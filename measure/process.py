@@ -4,12 +4,15 @@ import fcntl
 import json
 import os
 import select
+import shutil
 import signal
 import subprocess
 import tempfile
 import time
+import uuid
 from collections.abc import Collection
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from tuner.core.errors import TuningError
@@ -21,6 +24,7 @@ from tuner.measure.watchdog import POLL_SECONDS, Watchdog
 from tuner.runtime.code_cache import SIZE_VARIABLE
 from tuner.runtime.cpu.openmp import BINDING_VARIABLES
 from tuner.templates.catalog import Catalog
+from tuner.user_code.c_compiler import SCRATCH_VARIABLE
 
 _OPENING_SECONDS = 60  # to start Python, and import a plug-in
 _PIPE_BYTES = 1 << 20  # so that it can answer several requests before any answer is read
@@ -54,12 +58,15 @@ class ChildProcess:
     def __init__(self, watchdog: Watchdog) -> None:
         self._watchdog = watchdog
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed in `close`
+        self._scratch = Path(
+            tempfile.gettempdir(), f"tuner-{uuid.uuid4().hex}"
+        )  # made on first use
         self._process = subprocess.Popen(
             helper_command("tuner.measure.child"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
-            env=_environment(),
+            env=_environment() | {SCRATCH_VARIABLE: str(self._scratch)},
             bufsize=0,
             # Ctrl-C is for the parent to handle. The group stays in this session, so that the
             # system hangs up on a child that is orphaned while paused, which cannot end itself.
@@ -125,14 +132,21 @@ class ChildProcess:
         pin_process(self._process.pid, cpus)
 
     def pause(self) -> None:
-        self._process.send_signal(signal.SIGSTOP)
+        self._signal(signal.SIGSTOP)
 
     def resume(self) -> None:
-        self._process.send_signal(signal.SIGCONT)
+        self._signal(signal.SIGCONT)
 
     def close(self) -> None:
         with self._process, self._output:
-            self._process.kill()
+            self._signal(signal.SIGKILL)
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _signal(self, number: int) -> None:
+        """Signal its whole group, which holds any compiler that it has started."""
+        if self._process.returncode is None:  # else its number may be another's by now
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, number)
 
     def _send(self) -> None:
         try:

@@ -9,8 +9,10 @@ from typing import Any
 from tuner.core.errors import TuningError
 from tuner.core.space import Config
 from tuner.core.trial import Cold, Status
+from tuner.measure.baselines import Baselines
 from tuner.measure.builders import Build, Builders
 from tuner.measure.fingerprints import fingerprint_in
+from tuner.measure.limits import Limits, expected_limit
 from tuner.measure.locks import exclusive, lock_folder
 from tuner.measure.process import CandidateError, ChildProcess, timed_out
 from tuner.measure.watchdog import OutOfTimeError, StoppedError, Watchdog
@@ -19,14 +21,14 @@ from tuner.templates.catalog import Catalog
 _CANDIDATES_A_PROCESS = 500  # LLVM's JIT keeps a little of everything that it has loaded
 _REFERENCE_TURN_SECONDS = 0.25
 _HANDOVER_SECONDS = 0.005  # for whoever waits for the device to wake and take it
-_SLOWEST_FLOPS = 2e8  # a candidate or reference that is slower still has hung
 
 
 class Supervisor:
     """The child is replaced whenever it may be damaged. What has been built outlives it."""
 
-    def __init__(self, cold_cache: Cold, watchdog: Watchdog) -> None:
-        self.watchdog = watchdog
+    def __init__(self, cold_cache: Cold, watchdog: Watchdog, limits: Limits) -> None:
+        self.watchdog, self._limits = watchdog, limits
+        self._baselines: dict[Catalog, Baselines] = {}
         self.has_control = False  # for the workload that is prepared
         self._locks = lock_folder()
         self.builders = Builders(self._locks)
@@ -49,8 +51,9 @@ class Supervisor:
         child = self._child
         if child and (self._candidates >= _CANDIDATES_A_PROCESS or not child.is_alive):
             self._close_child()
-        if self._prepared is not catalog:
+        while self._prepared is not catalog:
             self._compute_reference(catalog)
+            self._adopt_baseline(catalog)
 
     @contextmanager
     def session(self, catalog: Catalog) -> Iterator[ChildProcess]:
@@ -60,9 +63,9 @@ class Supervisor:
             child.call("clear", expected_limit(catalog))
             yield child
 
-    def build(self, catalog: Catalog, config: Config, limit: float, must_compile: bool) -> Build:
+    def build(self, catalog: Catalog, config: Config, must_compile: bool = True) -> Build:
         """Return a config's build. While a helper has it, the child builds those that come next."""
-        builders = self.builders
+        builders, limit = self.builders, self._limits.building(catalog)
         while not (build := builders.get(catalog, config)):
             task: Config | None = config
             try:
@@ -79,15 +82,21 @@ class Supervisor:
                 builders.put(catalog, task or config, Build("", error=error))
         if must_compile and not (build.kernel or build.error):
             builders.forget(catalog, config)
-            return self.build(catalog, config, limit, must_compile)
+            return self.build(catalog, config, must_compile)
         return build
 
-    def load(self, child: ChildProcess, build: Build, limit: float) -> int:
+    def load(self, child: ChildProcess, build: Build) -> int:
         """In a session: verify a kernel and return its number, or raise `CandidateError`."""
         if build.error:
             raise build.error
         self._candidates += 1
-        return int(child.call("load", limit, kernel=build.kernel))
+        assert self._prepared
+        return int(self._check_in(child, self._prepared, "load", build))
+
+    def baseline_failure(self, catalog: Catalog, config: Config) -> CandidateError | None:
+        """Return how a config failed when it was to stand for the reference, if it did."""
+        baselines = self._baselines.get(catalog)
+        return baselines.failure_of(config) if baselines else None
 
     def quieten(self) -> None:
         """Pause the helpers for the rest of a session, if what it times runs on the CPU."""
@@ -140,6 +149,36 @@ class Supervisor:
             if self._prepared is None:
                 self._close_child()
 
+    def _adopt_baseline(self, catalog: Catalog) -> None:
+        """Give the child a config's results for a reference, where a user's kernel has none.
+
+        A config that fails may cost the child, which is then no longer prepared.
+        """
+        if catalog not in self._baselines:
+            self._baselines[catalog] = Baselines(catalog)
+        baselines = self._baselines[catalog]
+        while self._prepared and (config := baselines.next()):
+            try:
+                with self._turn(catalog) as child:
+                    if not (build := baselines.adopted):
+                        order = self.builders.order(catalog, config, must_compile=True)
+                        build = Build(
+                            **child.call("build", self._limits.building(catalog), **order)
+                        )
+                        self.builders.put(catalog, config, build)
+                    self._check_in(child, catalog, "adopt", build)
+            except CandidateError as error:
+                baselines.reject(error)
+            else:
+                baselines.adopted = build
+                return
+
+    def _check_in(self, child: ChildProcess, catalog: Catalog, method: str, build: Build) -> Any:
+        began = time.monotonic()
+        answer = child.call(method, self._limits.running(catalog), kernel=build.kernel)
+        self._limits.note_check(catalog, time.monotonic() - began)
+        return answer
+
     def _close_child(self) -> None:
         if self._child:
             self._child.close()
@@ -154,8 +193,3 @@ def _build_in(child: ChildProcess, order: dict[str, Any], limit: float) -> Build
         if error.status not in (Status.INVALID, Status.COMPILE_ERROR):
             raise
         return Build(fingerprint_in(child, order["config"], limit), error=error)
-
-
-def expected_limit(catalog: Catalog) -> float:
-    """Return the seconds that a candidate may take by default."""
-    return 10 + catalog.workload.fields.flops() / _SLOWEST_FLOPS

@@ -19,8 +19,8 @@ from tuner.core.space import Config
 from tuner.core.trial import Phase, Trial
 from tuner.measure import rpc
 from tuner.measure.fingerprints import fingerprint_in
+from tuner.measure.limits import expected_limit
 from tuner.measure.process import CandidateError, ChildProcess
-from tuner.measure.supervisor import expected_limit
 from tuner.measure.watchdog import Watchdog
 from tuner.templates.catalog import Catalog
 from tuner.templates.vetting import vet

@@ -1,6 +1,6 @@
 """Every kernel that the templates offer for one workload on one target."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -19,7 +19,10 @@ from tuner.templates.template import SharingTemplate, Template
 
 
 class Catalog:
-    """The union of the templates' spaces. A config names its template in the knob `template`."""
+    """The union of the templates' spaces. A config names its template in the knob `template`.
+
+    The templates are the registered ones, unless some are `offered`.
+    """
 
     @classmethod
     def if_any(cls, workload: Workload, target: ResolvedTarget) -> "Catalog | None":
@@ -28,15 +31,27 @@ class Catalog:
             return cls(workload, target)
         return None
 
-    def __init__(self, workload: Workload, target: ResolvedTarget) -> None:
+    def __init__(
+        self,
+        workload: Workload,
+        target: ResolvedTarget,
+        offered: Sequence[type[Template[Any]]] = (),
+    ) -> None:
         self.workload = workload
         self.target = target
+        self.offered = tuple(offered)
         kind = target.device.kind
-        candidates = (found(workload.fields, target) for found in find_templates(workload.op, kind))
+        classes = offered or find_templates(workload.op, kind)
+        candidates = (found(workload.fields, target) for found in classes)
         self.templates = {template.name: template for template in candidates if _applies(template)}
         self._defaults: dict[str, Config] = {}
         if all(template.needs_trial for template in self.templates.values()):
-            raise WorkloadError("op", f"no {kind} template can compute {workload}")
+            problem = f"no {kind} template can compute {workload}"
+            if workload.is_users_kernel:
+                problem += (
+                    f"; load the plug-in that declares it, with samples=, for a {kind} target"
+                )
+            raise WorkloadError("op", problem)
 
     @cached_property
     def knobs(self) -> Mapping[str, Mapping[str, Knob]]:
@@ -154,6 +169,8 @@ class Catalog:
     def program(self, config: Config, shapes: Workload | None = None) -> Program:
         """A checked config's kernel. `shapes` is this workload with its batch left unknown."""
         template, op = self.templates[config.template], (shapes or self.workload).fields
+        if self.workload.is_users_kernel:
+            raise WorkloadError("op", f"{op.name} is a user's own kernel, so only a call runs it")
         if (
             shapes is not None
             and shapes.is_dynamic

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from tuner.core.device import Device
-from tuner.core.errors import InputError
+from tuner.core.errors import ConfigError, InputError
 from tuner.core.space import Config, closest, is_amount
 from tuner.ops.workload import Workload
 from tuner.schedule import Record
@@ -25,7 +25,12 @@ cached_catalog = lru_cache(maxsize=1024)(Catalog)
 def transfer(catalog: Catalog, nearest: Iterable[Record]) -> tuple[Config, Record] | None:
     """A valid config from the nearest record that has one to give, and that record."""
     for record in nearest:
-        if (origin := catalog_of(record, catalog)) and (config := _adapt(record, origin, catalog)):
+        if catalog.workload.is_users_kernel:
+            if config := _whole(record, catalog):
+                return config, record
+        elif (origin := catalog_of(record, catalog)) and (
+            config := _adapt(record, origin, catalog)
+        ):
             return config, record
     return None
 
@@ -33,8 +38,11 @@ def transfer(catalog: Catalog, nearest: Iterable[Record]) -> tuple[Config, Recor
 def transfer_if_faster(catalog: Catalog, nearest: Iterable[Record]) -> tuple[Config, Record] | None:
     """As `transfer`, but only a config that is likely to beat the default without being measured.
 
-    That is one from a very near workload on the same device, whose own tuning gained clearly.
+    That is one from a very near workload on the same device, whose own tuning gained clearly. The
+    default of a user's kernel is merely its first config, so there any tuned one is likely to.
     """
+    if catalog.workload.is_users_kernel:
+        return transfer(catalog, nearest)
     found = transfer(catalog, (record for record in nearest if _is_promising(record, catalog)))
     return None if found and catalog.needs_trial(found[0]) else found
 
@@ -49,7 +57,10 @@ def catalog_of(record: Record, like: Catalog, device: Device | None = None) -> C
     """A record's own catalog, on the device of `like` unless its own is given."""
     with suppress(InputError):  # a record from a newer tuner may have fields unknown here
         target = replace(like.target, device=device or like.target.device, threads=record.threads)
-        return cached_catalog(Workload.from_dict(record.workload), target)
+        workload = Workload.from_dict(record.workload)
+        if like.offered:
+            return Catalog(workload, target, like.offered)
+        return cached_catalog(workload, target)
     return None
 
 
@@ -61,6 +72,15 @@ def _is_promising(record: Record, catalog: Catalog) -> bool:
         return False
     threads = abs(math.log2(record.threads / catalog.target.threads))
     return round(distance(catalog.workload, origin.workload) + threads, 6) <= _NEAR
+
+
+def _whole(record: Record, catalog: Catalog) -> Config | None:
+    """A record's own config, if it is valid here. Knobs may have come and gone, but not all."""
+    knobs = catalog.knobs.get(record.config["template"], {})
+    if knobs.keys() & record.config.keys():
+        with suppress(ConfigError):
+            return catalog.carry_over(record.config)
+    return None
 
 
 def _adapt(record: Record, origin: Catalog, catalog: Catalog) -> Config | None:

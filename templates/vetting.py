@@ -40,6 +40,10 @@ def vet(claim: Trial | Record, device: Device) -> Objection | None:
     if times and max(times) > _LONGEST_IDLING + workload.fields.flops() / _SLOWEST_FLOPS:
         problem = f"no kernel of this size takes as long as {max(times):.3g} s"
         return Objection("samples", problem, is_false=True)
+    if (
+        workload.is_users_kernel
+    ):  # only those who call it know its knobs, and they check each config
+        return None
     try:
         catalog = cached_catalog(workload, target)
     except WorkloadError as error:

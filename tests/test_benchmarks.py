@@ -61,3 +61,11 @@ def test_quantised_benchmark_gives_a_ratio_and_the_distance_from_floats():
     cells = result.stdout.strip().splitlines()[-1].strip("| ").split(" | ")
     assert float(cells[1]) > 0
     assert 0.5 < float(cells[-1]) < 1.2
+
+
+def test_user_kernel_benchmark_splits_a_trials_time():
+    result = run_python("-m", "benchmarks.user_kernels", "--own-cost", 3, "--size", 256)
+    assert result.returncode == 0, result.stderr
+    trials, *parts = result.stdout.splitlines()[-1].strip("| ").split(" | ")
+    assert trials == "3"
+    assert all(float(part.removesuffix(" ms")) > 0 for part in parts[:3])

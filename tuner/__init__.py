@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from tuner.compiler.lookup import best as best
     from tuner.compiler.model import Model as Model
     from tuner.compiler.tune import tune as tune
+    from tuner.compiler.user_kernels.declaring import autotune as autotune
+    from tuner.compiler.user_kernels.declaring import from_source as from_source
+    from tuner.compiler.user_kernels.kernel import UserKernel as UserKernel
     from tuner.core.device import Device as Device
     from tuner.core.dims import Dim as Dim
     from tuner.core.errors import ArrayError as ArrayError
@@ -74,6 +77,8 @@ _EXPORTS = {
     "compiler.lookup": "best",
     "compiler.model": "Model",
     "compiler.tune": "tune",
+    "compiler.user_kernels.declaring": "autotune from_source",
+    "compiler.user_kernels.kernel": "UserKernel",
     "core.device": "Device",
     "core.errors": "ArrayError CompileError ConfigError DeviceError InputError LogError "
     "NoScheduleError ServiceDownError TargetError TunerError TunerWarning TuningError "

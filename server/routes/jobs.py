@@ -8,7 +8,7 @@ from fastapi import APIRouter, Header, Path, Request, Response
 from fastapi.responses import StreamingResponse
 
 from tuner.client import wire
-from tuner.core.errors import WorkloadError, suggest
+from tuner.core.errors import TuningError, WorkloadError, suggest
 from tuner.core.job import Job, JobState
 from tuner.db.jobs import QueueFullError
 from tuner.ops.workload import Workload
@@ -20,6 +20,7 @@ from tuner.server.job_events import describe_job
 from tuner.server.problems import AsciiJson, RefusalError
 from tuner.server.settings import MAX_QUEUED_JOBS, MAX_TENSOR_BYTES
 from tuner.templates.catalog import Catalog
+from tuner.user_code.template import user_template
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 JobId = Annotated[str, Path(pattern=r"^[\w-]+$", max_length=64)]
@@ -103,9 +104,13 @@ def _new_job(request: wire.JobRequest, context: Context) -> Job:
                 f"workloads[{number}]", f"its tensors are over {MAX_TENSOR_BYTES} bytes"
             )
         try:
-            workloads[Catalog(typical, target).workload] += 1
+            if template := user_template(Catalog(typical, target)):
+                template.check_source()
         except WorkloadError as error:
             raise RefusalError(f"workloads[{number}].op", error.problem) from None
+        except TuningError as error:
+            raise RefusalError(f"workloads[{number}].source", str(error)) from None
+        workloads[typical] += 1
     return Job(
         workloads=[workload.to_dict() for workload in workloads],
         device=target.device.name,

@@ -1,6 +1,7 @@
 """/v1/schedules and /v1/misses"""
 
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Response
@@ -9,6 +10,11 @@ from tuner import formats
 from tuner.client import wire
 from tuner.compiler.lookup import choose
 from tuner.core.errors import InputError
+from tuner.core.space import Config
+from tuner.core.target import ResolvedTarget
+from tuner.log_protocol import Answer
+from tuner.ops.workload import Workload
+from tuner.schedule import Schedule
 from tuner.search.insight import explain
 from tuner.server.context import Cursor, PageSize, Shared, read_workloads
 from tuner.server.metrics import LOOKUPS
@@ -25,7 +31,7 @@ def lookup(request: wire.LookupRequest, context: Shared) -> Response:
     target, schedules = context.target(request), []
     for number, answer in enumerate(context.log.find(workloads, target)):
         try:
-            schedule = choose(cached_catalog(workloads[number], target), answer)
+            schedule = _choose(workloads[number], target, answer)
         except InputError as error:
             raise RefusalError(f"workloads[{number}]", error) from None
         LOOKUPS.labels(schedule.source).inc()
@@ -79,3 +85,19 @@ def list_misses(
     misses, has_more = context.log.misses.page(limit, device, offset=cursor or 0)
     page = [miss | {"last_asked": miss["last_asked"].isoformat()} for miss in misses]
     return AsciiJson({"misses": page, "next": (cursor or 0) + limit if has_more else None})
+
+
+def _choose(workload: Workload, target: ResolvedTarget, answer: Answer) -> Schedule:
+    """Of a user's kernel whose code is not here, the service can give only what is stored."""
+    try:
+        return choose(cached_catalog(workload, target), answer)
+    except InputError:
+        if not workload.is_users_kernel:
+            raise
+    schedule = partial(Schedule, workload=workload, target=target)
+    if (record := answer.record) is None:
+        return schedule(config=Config(), source="default", reason=answer.miss)
+    reason, latency = f"trial {record.trial} won", record.latency
+    return schedule(
+        config=record.config, source="exact", reason=reason, latency=latency, trial=record.trial
+    )

@@ -55,6 +55,12 @@ def test_built_kernels_and_models(driver, name):
     assert " passed" in output_of(run_python("-m", "pytest", tests, "-q", env=driver))
 
 
+def test_users_own_kernels(driver, request):
+    may_fault = request.config.getoption("--faults") or not request.config.getoption("--gpu")
+    tests, faults = Path(__file__).with_name("user_kernels.py"), {"MAY_FAULT": "1" * may_fault}
+    assert " passed" in output_of(run_python("-m", "pytest", tests, "-q", env=driver | faults))
+
+
 def test_kernels_in_other_dtypes(driver):
     tests = Path(__file__).parent.parent / "runtime" / "test_dtypes.py"
     result = run_python("-m", "pytest", tests, "--kind=cuda", "-q", env=driver)

@@ -1,6 +1,7 @@
 """Real PostgreSQL and RabbitMQ, the server, and workers."""
 
 import json
+import shutil
 import signal
 import sys
 import time
@@ -14,7 +15,7 @@ from scripts.cluster.rabbitmq import self_signed
 from scripts.cluster.service import Server, Worker
 from tests.cuda.gpus import GPUS
 from tests.server.api import DENSE, ENDLESS, Api, assert_counted_once
-from tests.support import ROOT, assert_right, random_inputs, run_tuner, wait_until
+from tests.support import ROOT, assert_right, random_inputs, run_python, run_tuner, wait_until
 from tuner.measure import rpc
 from tuner.measure.locks import exclusive_cores, lock_folder
 from tuner.runtime.cpu.host import allowed_cores
@@ -263,6 +264,30 @@ def test_formula_and_einsum_are_tuned_by_a_worker(running, tmp_path, broker, sta
     assert api.job_in(job, "done")["progress"]["failures"] == {}
     assert {pid_of(trial["worker"]) for trial in api.trials(job)} == {worker.process.pid}
     assert tuner.best(product, tuner.Target(threads=1), db=server.url).source == "exact"
+
+
+def test_a_plugins_own_kernel_is_tuned_by_the_worker_whose_source_is_the_same(
+    running, tmp_path, broker, start_worker
+):
+    plugin = ROOT / "examples" / "kernels" / "plugin.py"
+    shutil.copytree(plugin.parent, edited := tmp_path / "edited")
+    (edited / "matmul.c").write_text((edited / "matmul.c").read_text() + "int edited;")
+    server = running(Server(tmp_path, broker, flags=["--plugin", plugin]))
+    api, other = running(Api(server.url)), start_worker("--plugin", edited / "plugin.py")
+    worker = start_worker("--plugin", plugin)
+    api.workers(2)
+    job = api.submit({"op": "square_product", "n": 24}, trials=4)
+    assert api.job_in(job, "done")["progress"]["failures"] == {}
+    assert {pid_of(trial["worker"]) for trial in api.trials(job)} == {worker.process.pid}
+    assert "the copies differ" in other.output.read_text()
+
+    script = f"""from plugin import *
+where = {{"db": {server.url!r}, "target": tuner.Target(threads=1)}}
+print(square_product.best(*samples(24), **where).source)"""
+    assert run_python("-B", "-c", script, cwd=plugin.parent).stdout == "exact\n"
+    assert run_python("-B", "-c", script, cwd=edited).stdout == "transferred\n"
+    words = ["square_product", "n=24", "--plugin", edited / "plugin.py", "--server", server.url]
+    assert "the copies differ" in run_tuner("tune", *words).stderr
 
 
 def test_low_precision_layers_are_tuned_by_a_worker(api, server, start_worker):

@@ -1,6 +1,8 @@
 """`tuner best`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 import tuner
 from tuner.cli import options
@@ -16,6 +18,10 @@ def best(
     isa: options.Isa = None,
     strict: options.Strict = False,
     record_misses: options.RecordMisses = False,
+    header: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Write the macros of your own C or CUDA kernel here."),
+    ] = None,
     plugin: options.Plugins = None,
     db: options.Db = None,
     json: options.Json = False,
@@ -27,6 +33,8 @@ def best(
     schedules = look_up_all(
         workload, tuner.Target(target, threads, isa=isa), db, strict, record_misses
     )
+    if header is not None:
+        _write_header(header, schedules)
     if json:
         output.print_json(
             [schedule.to_dict() for schedule in schedules], is_single(workload, schedules)
@@ -37,6 +45,15 @@ def best(
             print()
         print_schedule(schedule)
         output.print_fields({"config": output.settings(schedule.config)})
+
+
+def _write_header(path: str, schedules: list["Schedule"]) -> None:
+    from tuner.compiler.user_kernels.header import write_header
+    from tuner.templates.catalog import Catalog
+
+    if len(schedules) != 1:
+        raise tuner.InputError("a header holds the config of one workload")
+    write_header(path, Catalog(schedules[0].workload, schedules[0].target), schedules[0])
 
 
 def look_up_all(

@@ -9,6 +9,7 @@ from tuner.core.errors import InputError
 from tuner.core.target import TargetLike
 from tuner.files.values import parse_value
 from tuner.files.workload_list import typed_workload
+from tuner.ops.user_kernel import PREFIX
 from tuner.ops.workload import Workload
 
 
@@ -73,4 +74,6 @@ def is_single(words: Sequence[str], workloads: Sequence[Any]) -> bool:
 
 
 def _names_file(word: str) -> bool:
-    return not word.isidentifier() and ("=" not in word or os.path.lexists(word))
+    return not word.removeprefix(PREFIX).isidentifier() and (
+        "=" not in word or os.path.lexists(word)
+    )

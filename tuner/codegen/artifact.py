@@ -11,10 +11,12 @@ from tuner.codegen.signature import Signature
 
 @dataclass(frozen=True)
 class Binary:
-    """Machine code, and for each function any counts that the compiler reported."""
+    """Machine code, for each function any counts that the compiler reported, and any mangled
+    `names` that it was asked for."""
 
     image: bytes
     reports: dict[str, dict[str, int]] = field(default_factory=dict)
+    names: tuple[str, ...] = ()
 
 
 class Compiler(Protocol):

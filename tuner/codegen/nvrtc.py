@@ -46,26 +46,37 @@ class Nvrtc:
         if number not in self._architectures:
             raise TargetError(f"{self.version} does not know {isa} GPUs; install a newer NVRTC")
 
-    def compile(self, source: str, isa: str, flags: Sequence[str] = ()) -> Binary:
-        """Return a cubin, and each kernel's registers and its bytes shared and spilled."""
+    def compile(
+        self, source: str, isa: str, flags: Sequence[str] = (), expressions: Sequence[str] = ()
+    ) -> Binary:
+        """Return a cubin, each kernel's registers and its bytes shared and spilled, and the mangled
+        name of the kernel that each of the `expressions` means."""
         self.check_supports(isa)
         library, program = self._library, ctypes.c_void_p()
         flags = [f"--gpu-architecture={isa}", "--ptxas-options=-v", *self._flags, *flags]
-        options = (ctypes.c_char_p * len(flags))(*(flag.encode() for flag in flags))
+        options = (ctypes.c_char_p * len(flags))(*map(os.fsencode, flags))
         if library.nvrtcCreateProgram(
-            ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None
+            ctypes.byref(program), os.fsencode(source), b"kernel.cu", 0, None, None
         ):
             raise MemoryError("NVRTC could not take the source")
         try:
+            for expression in expressions:
+                library.nvrtcAddNameExpression(program, expression.encode())
             has_failed = library.nvrtcCompileProgram(program, len(flags), options)
             log = self._fetch("ProgramLog", program).decode(errors="replace").strip("\0\n")
             if has_failed:
                 errors = [line.strip() for line in log.splitlines() if "error" in line]
-                raise CompileError(f"NVRTC rejected the kernel: {(errors or [log])[0]}")
+                raise CompileError.of(errors or [log], "NVRTC rejected the kernel: ")
             reports = {name: _counts(text) for name, text in _KERNEL_REPORT.findall(log)}
-            return Binary(self._fetch("CUBIN", program), reports)
+            names = tuple(self._mangled(expression, program) for expression in expressions)
+            return Binary(self._fetch("CUBIN", program), reports, names)
         finally:
             library.nvrtcDestroyProgram(ctypes.byref(program))
+
+    def _mangled(self, expression: str, program: Any) -> str:
+        name = ctypes.c_char_p()
+        self._library.nvrtcGetLoweredName(program, expression.encode(), ctypes.byref(name))
+        return (name.value or b"").decode()
 
     def _fetch(self, what: str, program: Any) -> bytes:
         size = ctypes.c_size_t()
@@ -104,6 +115,13 @@ def library_paths(major: int) -> list[Path]:
     name = f"libnvrtc.so.{major}"
     wheels = [path for entry in sys.path for path in Path(entry, "nvidia").glob(f"*/lib/{name}")]
     return [*wheels, *Path("/usr/local").glob(f"cuda*/lib64/{name}"), Path(name)]
+
+
+def include_folders() -> list[Path]:
+    """Where the headers beside NVRTC are, such as `cuda_fp16.h`, if any are installed."""
+    libraries = (path for major in _EXTRAS for path in library_paths(major) if path.is_absolute())
+    folders = (path.parent.with_name("include") for path in libraries)
+    return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
 
 
 def _load(major: int) -> Nvrtc | None:

@@ -14,7 +14,7 @@ from tuner.ops.workload import WorkloadLike, as_workload, spell
 from tuner.runtime.devices import resolve
 from tuner.schedule import Record, Schedule
 from tuner.templates.catalog import Catalog
-from tuner.templates.transfer import transfer_if_faster
+from tuner.templates.transfer import transfer, transfer_if_faster
 
 
 def best(
@@ -85,6 +85,10 @@ def choose(catalog: Catalog, answer: Answer) -> Schedule:
         return schedule(
             config=catalog.default, source="exact", reason="there is nothing to compute"
         )
+    if record and catalog.workload.is_users_kernel and not transfer(catalog, [record]):
+        # Calls that share a key may differ in what is valid.
+        miss = f"the config of trial {record.trial} is not valid here"
+        return choose(catalog, replace(answer, record=None, miss=miss))
     if record is None and catalog.space.size == 1:
         return schedule(config=catalog.default, source="exact", reason="there is only one kernel")
     if record is None:
@@ -135,7 +139,7 @@ def former_schedule(catalog: Catalog) -> Schedule | None:
 def _refusal(answer: Answer, catalog: Catalog, schedule: Schedule) -> str:
     """Why the very template version that a record names cannot take its config, if it cannot."""
     record = answer.record
-    if record is None or schedule.source != "default":
+    if record is None or schedule.source != "default" or catalog.workload.is_users_kernel:
         return ""
     return schedule.reason if catalog.version(record.config) == record.template_version else ""
 

@@ -33,21 +33,25 @@ def users_line(error: BaseException) -> str | None:
     if isinstance(error, SyntaxError) and error.filename:
         return f"{error.filename}, line {error.lineno}"
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if _is_users(frame.f_globals):
+        if is_users(frame.f_globals):
             return f"{frame.f_code.co_filename}, line {line}"
     return None
 
 
 def with_place(message: str, function: Any) -> str:
     """A fault with no line of its own is put down to the user's function that led to it."""
-    if re.search(r", line \d+\)$", message) or not hasattr(function, "__code__"):
+    if not hasattr(function, "__code__") or not is_users(function.__globals__):
         return message
-    if not _is_users(function.__globals__):
-        return message
-    return f"{message} ({function.__code__.co_filename}, line {function.__code__.co_firstlineno})"
+    code = function.__code__
+    return at_place(message, f"{code.co_filename}, line {code.co_firstlineno}")
 
 
-def _is_users(namespace: Mapping[str, Any]) -> bool:
+def at_place(message: str, place: str) -> str:
+    """Return a message with this place, unless it ends with one."""
+    return message if re.search(r", line \d+\)$", message) else f"{message} ({place})"
+
+
+def is_users(namespace: Mapping[str, Any]) -> bool:
     package = str(namespace.get("__name__")).partition(".")[0]
     folders = PurePath(namespace.get("__file__") or "").parts
     is_library = package in sys.stdlib_module_names or any(f.endswith("-packages") for f in folders)

@@ -1,7 +1,7 @@
 """Every error that tuner raises on purpose. Each message is one line that names the cause."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class TunerError(Exception):
@@ -41,7 +41,15 @@ class ModelError(InputError):
 
 
 class CompileError(TunerError):
-    """A template's kernel could not be turned into machine code."""
+    """A kernel could not be turned into machine code. `lines` are any errors of the compiler's."""
+
+    lines: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, lines: Sequence[str], preface: str = "") -> "CompileError":
+        error = cls(preface + lines[0])
+        error.lines = lines
+        return error
 
 
 class DeviceError(TunerError):

@@ -6,6 +6,7 @@ from tuner.core.blame import note_plugin
 from tuner.core.errors import InputError, WorkloadError, suggest
 from tuner.core.op import Op
 from tuner.core.plugins import load_installed_plugins
+from tuner.ops.user_kernel import NAME, PREFIX, KernelOp, kernel_op
 
 OpClass = TypeVar("OpClass", bound=type[Op])
 
@@ -30,11 +31,20 @@ def register_op(op: OpClass) -> OpClass:
     return op
 
 
+def register_kernel_op(op: type[KernelOp]) -> None:
+    """Make the op of a user's kernel available, also under the kernel's own name."""
+    if (name := op.name.removeprefix(PREFIX)) in _ops:
+        raise InputError(f"an op named {name!r} is already registered; give the kernel a name=")
+    _ops[name] = register_op(op)
+
+
 def find_op(name: object) -> type[Op]:
     if isinstance(name, str) and name not in _ops:
         load_installed_plugins()
     if isinstance(name, str) and (op := _ops.get(name) or _ops.get(_BUILT_IN + name)):
         return op
+    if isinstance(name, str) and name.startswith(PREFIX) and NAME.fullmatch(name[len(PREFIX) :]):
+        return kernel_op(name.removeprefix(PREFIX))
     raise WorkloadError("op", f"unknown op {name!r}; {suggest(name, map(short_name, _ops))}")
 
 

@@ -14,6 +14,7 @@ from tuner.core.fields import UNKNOWN, is_list, known, whole_number
 from tuner.core.op import Op
 from tuner.core.tensor_type import TensorType
 from tuner.ops.registry import find_op
+from tuner.ops.user_kernel import KernelOp
 
 DEFAULT_SIZES = (1, 16)
 
@@ -74,7 +75,13 @@ class Workload:
 
     @cached_property
     def is_empty(self) -> bool:
-        return not any(math.prod(known(t.shape)) for t in self.output_types.values())
+        has_outputs = any(math.prod(known(t.shape)) for t in self.output_types.values())
+        return not (has_outputs or self.is_users_kernel)
+
+    @property
+    def is_users_kernel(self) -> bool:
+        """Whether its code is a user's C, CUDA or Python, whose tensors and work are unknown."""
+        return isinstance(self.fields, KernelOp)
 
     def typical(self) -> list["Workload"]:
         """The ordinary workloads that are tuned and logged for this one, one for each size."""
@@ -106,6 +113,8 @@ class Workload:
 
     def __getattr__(self, field: str) -> Any:
         fields = vars(self).get("fields")
+        if fields is not None and field in (fields.model_extra or ()):
+            return fields.model_extra[field]
         if fields is None or field not in type(fields).model_fields:
             raise AttributeError(f"this workload has no field {field!r}")
         return getattr(fields, field)
@@ -164,7 +173,7 @@ def spell_value(value: Any) -> str:
 def _validate(op: type[Op], fields: dict[str, Any]) -> Op:
     # A misspelt field comes first: it is usually why another one is missing.
     for field in fields:
-        if field not in op.model_fields:
+        if field not in op.model_fields and not issubclass(op, KernelOp):
             hint = suggest(field, op.model_fields)
             raise WorkloadError(field, f"{op.name} has no such field; {hint}")
     try:

@@ -36,6 +36,15 @@ def resolve(target: TargetLike, log: LogProtocol | None = None) -> ResolvedTarge
     return backend_of(device).resolve(target, device, ordinal)
 
 
+def kind_of(target: TargetLike) -> str:
+    """Return the kind of device that `cpu`, `cuda:N` or a record means. No driver is started."""
+    device = target.device if isinstance(target, Target) else Target(target).device
+    kind = device.kind if isinstance(device, Device) else device.partition(":")[0]
+    if kind not in BACKENDS:
+        raise TargetError(f"{device!r} is no kind of device; {suggest(kind, BACKENDS)}")
+    return kind
+
+
 def load(program: Program, target: ResolvedTarget) -> Module:
     """Compile a program, and load it onto the target's device."""
     backend = backend_of(target.device)

@@ -4,6 +4,8 @@ A float's poison is a NaN that no arithmetic on real data makes. Any integer cou
 answer, so integers have two poisons: an unwritten element is wrong under at least one.
 """
 
+from typing import Any
+
 import numpy as np
 
 from tuner.core.dtypes import FLOAT32, DType, as_dtype
@@ -14,6 +16,8 @@ POISONS = (0, 1)
 
 _FLOAT_WORD = 0x7FC0DEAD
 _HALF_FLOAT_WORD = 0x7FED7FED  # each half is a NaN in both float16 and bfloat16
+_FLOAT_WORDS = {2: _HALF_FLOAT_WORD, 4: _FLOAT_WORD, 8: 0x7FF8DEAD}
+_ALL_ONES = 0xFFFFFFFF
 _INTEGER_WORDS = (0xA5A5A5A5, 0x5A5A5A5A)  # no byte of them is a boolean
 
 
@@ -22,6 +26,14 @@ def poison_word(dtype: DType, number: int = 0) -> int:
     if dtype.is_float:
         return _FLOAT_WORD if dtype == FLOAT32 else _HALF_FLOAT_WORD
     return _INTEGER_WORDS[number]
+
+
+def poison_bytes(dtype: np.dtype[Any], number: int = 0) -> Array:
+    """Return one poisoned element of any dtype that a user's array may have, as bytes."""
+    is_float = dtype.kind == "c" or "float" in dtype.name
+    size = dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
+    word = _FLOAT_WORDS.get(size, _ALL_ONES) if is_float else _INTEGER_WORDS[number]
+    return np.resize(np.array([word], np.uint32).view(np.uint8), dtype.itemsize)
 
 
 def poison(array: Array, number: int = 0) -> None:

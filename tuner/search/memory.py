@@ -15,6 +15,8 @@ from tuner.search.shared_model import Problem, SharedModel
 from tuner.templates.catalog import Catalog
 from tuner.templates.transfer import catalog_of, transfer, transfer_if_faster
 
+_RELATED = 4  # of the nearest records, whose trials teach the model
+
 
 def comparable(trials: list[Trial], catalog: Catalog, cold_cache: Cold) -> Iterator[Trial]:
     """A workload's valid trials for today's knobs and this cache mode, with canonical configs."""
@@ -60,6 +62,8 @@ def favourites(catalog: Catalog, answer: Answer) -> list[Config]:
         with suppress(ConfigError):
             return [catalog.carry_over(answer.record.config), catalog.default]
     served = transfer_if_faster(catalog, answer.nearest)
+    if served and catalog.workload.is_users_kernel:  # whose default is merely its first config
+        return [served[0], catalog.default]
     return [catalog.default, served[0]] if served else [catalog.default]
 
 
@@ -71,6 +75,8 @@ def starts(catalog: Catalog, answer: Answer) -> list[Config]:
 
 def defaults(catalog: Catalog) -> list[Config]:
     """Each template's default, from the most preferred, which gives the workload's own."""
+    if catalog.workload.is_users_kernel:
+        return []  # nobody has vouched for its first config
     found = []
     for template in sorted(catalog.templates.values(), key=lambda each: -each.preference()):
         with suppress(ConfigError):  # the search may still find one of its configs that is valid
@@ -86,7 +92,7 @@ def traits(catalog: Catalog) -> dict[str, float]:
 
 def add_related(model: SharedModel, log: LogProtocol, catalog: Catalog, answer: Answer) -> None:
     """Teach the model the log's trials of the workloads and targets near an untuned one."""
-    new = [(n, r) for n, r in enumerate(answer.nearest) if r.key not in model.problems]
+    new = [(n, r) for n, r in enumerate(answer.nearest[:_RELATED]) if r.key not in model.problems]
     devices = {device.name: device for device in log.devices()} if new else {}
     for distance, record in new:
         origin = catalog_of(record, catalog, devices.get(record.device))

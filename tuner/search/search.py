@@ -59,14 +59,13 @@ class Search:
     ) -> None:
         """Before anything else: learn from a run's other searches, and teach them, under `key`.
 
-        `defaults` has a good config of each part of the space, the most promising first.
+        `defaults` has a good config of each part of the space, the most promising first; or none.
         """
         own, old = Problem(self.space, self._prior.own.results, defaults, traits), self._strategy
         model.add(key, own)
         self._prior = Prior(own, model)
-        self._strategy = WITH_DEFAULTS.get(type(old), type(old))(
-            self.space, self.history, self._prior, old.rng, old.inspect
-        )
+        strategy = WITH_DEFAULTS.get(type(old), type(old)) if defaults else type(old)
+        self._strategy = strategy(self.space, self.history, self._prior, old.rng, old.inspect)
 
     def learn(self, trials: Trials, space: Space | None = None) -> None:
         """Take the (config, seconds) of one related problem: another shape, or another device.

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from itertools import islice
+from typing import Any
 
 from tuner.core.errors import TunerWarning
 from tuner.core.target import TargetLike
@@ -18,6 +19,7 @@ from tuner.search.loop import Options, TuningLoop
 from tuner.search.result import Result, untuned
 from tuner.search.shared_model import SharedModel
 from tuner.templates.catalog import Catalog
+from tuner.templates.template import Template
 
 _DEFAULTS_BUILT_AHEAD = 100
 
@@ -32,8 +34,12 @@ def tune_workloads(
     measurer: LocalMeasurer,
     options: Options,
     progress: Progress | None = None,
+    offered: Sequence[type[Template[Any]]] = (),
 ) -> dict[Workload, Result]:
-    """Each has as many uses as it is listed. All are checked before the log is made."""
+    """Each has as many uses as it is listed. All are checked before the log is made.
+
+    Any templates that are `offered` stand in for the registered ones.
+    """
     report = progress or (lambda result: None)
 
     def measuring(catalog: Catalog) -> nullcontext[LocalMeasurer]:
@@ -48,7 +54,7 @@ def tune_workloads(
         measurer.start()
         resolved, model, loops = resolve(target, log), SharedModel(), {}
         for workload, uses in Counter(workloads).items():
-            catalog = Catalog(workload, resolved)
+            catalog = Catalog(workload, resolved, offered)
             measurer.check(catalog)
             loops[workload] = TuningLoop(catalog, measuring, log, report, options, uses, model)
         log.add_device(resolved.device)

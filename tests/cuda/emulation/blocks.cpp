@@ -18,6 +18,7 @@ namespace {
 
 thread_local unsigned this_thread, this_block;
 float exchanged[kMostThreads];
+const Arguments* running_arguments;
 
 void call(void* kernel, const Arguments& arguments) {
   std::apply([=](auto... a) { reinterpret_cast<void (*)(decltype(a)...)>(kernel)(a...); }, arguments);
@@ -44,7 +45,6 @@ struct Fiber {
 ucontext_t scheduler;
 bool has_progressed;
 void* running_kernel;
-const Arguments* running_arguments;
 
 // AddressSanitizer must be told which stack it is on.
 const void* scheduler_stack;
@@ -97,8 +97,14 @@ void fiber_main() {
 
 std::unique_ptr<Barrier> block_barrier, warp_barriers[kMostThreads / kWarp];
 std::vector<char> shared_memory;
+Grid running_grid;
 
-void prepare(Grid grid) {
+Index place(unsigned number, Index extents) {
+  return {number % extents.x, number / extents.x % extents.y, number / extents.x / extents.y};
+}
+
+void prepare(Grid grid, const Arguments& arguments) {
+  running_grid = grid, running_arguments = &arguments;
   shared_memory = std::vector<char>(grid.shared_bytes, -1);
   block_barrier = std::make_unique<Barrier>(grid.threads);
   // Always a whole warp: a full-mask shuffle in a partial one is a fault, and so it hangs here.
@@ -107,8 +113,11 @@ void prepare(Grid grid) {
 
 }  // namespace
 
-Index thread_index() { return {this_thread}; }
-Index block_index() { return {this_block}; }
+Index block_extents() { auto& g = running_grid; return {g.threads / g.block_y / g.block_z, g.block_y, g.block_z}; }
+Index grid_extents() { auto& g = running_grid; return {g.blocks / g.grid_y / g.grid_z, g.grid_y, g.grid_z}; }
+Index thread_index() { return place(this_thread, block_extents()); }
+Index block_index() { return place(this_block, grid_extents()); }
+const unsigned long* running_words() { return running_arguments->data(); }
 void __syncthreads() { wait_at(*block_barrier); }
 void sync_warp() { wait_at(*warp_barriers[this_thread / kWarp]); }
 char* dynamic_shared() { return shared_memory.data(); }
@@ -130,7 +139,7 @@ float __shfl_down_sync(unsigned, float value, unsigned distance) {
 
 bool run_grid(void* kernel, Grid grid, const Arguments& arguments) {
   const unsigned blocks = grid.blocks, threads = grid.threads;
-  prepare(grid);
+  prepare(grid, arguments);
   Barrier between_blocks(threads);
   std::vector<std::jthread> pool;
   for (unsigned thread = 0; thread < threads; thread++) {
@@ -149,8 +158,8 @@ bool run_grid(void* kernel, Grid grid, const Arguments& arguments) {
 
 bool run_grid(void* kernel, Grid grid, const Arguments& arguments) {
   const unsigned blocks = grid.blocks, threads = grid.threads;
-  prepare(grid);
-  running_kernel = kernel, running_arguments = &arguments;
+  prepare(grid, arguments);
+  running_kernel = kernel;
   for (unsigned thread = 0; thread < threads; thread++) {
     Fiber& fiber = fibers[thread];
     if (!fiber.stack) fiber.stack.reset(new char[kStack]);

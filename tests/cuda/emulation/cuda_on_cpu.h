@@ -1,10 +1,13 @@
-// Lets g++ compile the generated CUDA C unchanged. blocks.cpp supplies the threads.
+// Lets g++ compile generated CUDA C, and plain kernels of users, unchanged.
+// blocks.cpp supplies the threads.
 #pragma once
 
-struct Index { unsigned x; };
-Index thread_index(), block_index();
+struct Index { unsigned x, y = 1, z = 1; };
+Index thread_index(), block_index(), block_extents(), grid_extents();
 #define threadIdx thread_index()
 #define blockIdx block_index()
+#define blockDim block_extents()
+#define gridDim grid_extents()
 
 #define __global__
 #define __device__
@@ -73,3 +76,27 @@ void multiply_words(float4& d, unsigned a0, unsigned a1, unsigned a2, unsigned a
 inline constexpr auto multiply_float16_matrices = multiply_words<kFloat16>;
 inline constexpr auto multiply_bfloat16_matrices = multiply_words<kBfloat16>;
 inline constexpr auto multiply_float32_matrices = multiply_words<kTf32>;
+
+// A user's kernel has parameters of any types, so the double calls it through these, with one
+// argument in each word.
+const unsigned long* running_words();
+template <class Kernel> struct AnyKernel;
+template <class... P> struct AnyKernel<void(P...)> {
+  static void pack(unsigned long* words, void** parameters) {
+    (__builtin_memcpy(words++, *parameters++, sizeof(P)), ...);
+  }
+  template <class T> static T take(const unsigned long* word) {
+    T value;
+    return __builtin_memcpy(&value, word, sizeof(T)), value;
+  }
+  AnyKernel(void (*kernel)(P...), P... arguments) { kernel(arguments...); }
+  static void call(void (*kernel)(P...)) {
+    const unsigned long* words = running_words();
+    AnyKernel{kernel, take<P>(words++)...};  // braces take their arguments in order
+  }
+};
+#define ANY_KERNEL(...)                                                              \
+  template <class T> AnyKernel<T> any_kernel(T*);                                    \
+  using TheKernel = decltype(any_kernel(&__VA_ARGS__));                              \
+  extern "C" void any_call() { TheKernel::call(&__VA_ARGS__); }                      \
+  extern "C" void any_pack(unsigned long* words, void** parameters) { TheKernel::pack(words, parameters); }

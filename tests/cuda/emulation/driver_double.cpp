@@ -80,7 +80,7 @@ struct Event {
   std::shared_ptr<double> milliseconds = std::make_shared<double>();
 };
 struct Module { void* library; int* context; };
-struct Function { void* code; int* context; unsigned allowed_shared = 48 << 10; };
+struct Function { void *code, *library; int* context; unsigned allowed_shared = 48 << 10; };
 struct KernelNode {
   Function* function;
   unsigned blocks, grid_y, grid_z, threads, block_y, block_z, shared;
@@ -169,16 +169,23 @@ void launch(void* kernel, Grid grid, const Arguments& arguments) {
 
 // Checks a launch, and gives its work.
 int prepare(const KernelNode& node, std::function<void()>& work) {
-  const size_t bytes = *(size_t*)node.extra[3];
+  const Grid grid{node.blocks * node.grid_y * node.grid_z, node.threads * node.block_y * node.block_z,
+                  node.shared, node.grid_y, node.grid_z, node.block_y, node.block_z};
+  const size_t bytes = node.extra ? *(size_t*)node.extra[3] : 0;
   if (node.function->context != current_context()) return kInvalidHandle;
-  if (!node.blocks || !node.threads || node.threads > kMostThreads || bytes > sizeof(Arguments) ||
-      node.grid_y * node.grid_z * node.block_y * node.block_z != 1 || node.shared > node.function->allowed_shared)
+  if (!grid.blocks || !grid.threads || grid.threads > kMostThreads || bytes > sizeof(Arguments) ||
+      node.shared > node.function->allowed_shared || !node.extra == !node.parameters)
     return kInvalidValue;
   Arguments arguments{};
-  memcpy(arguments.data(), node.extra[1], bytes);
   void* code = node.function->code;
-  if (Dl_info symbol; dladdr(code, &symbol)) trace(symbol.dli_sname, {arguments.data(), bytes / sizeof(Address)});
-  return work = [=] { launch(code, {node.blocks, node.threads, node.shared}, arguments); }, kOk;
+  if (Dl_info symbol; node.extra) {
+    memcpy(arguments.data(), node.extra[1], bytes);
+    if (dladdr(code, &symbol)) trace(symbol.dli_sname, {arguments.data(), bytes / sizeof(Address)});
+  } else {  // a user's kernel
+    reinterpret_cast<void (*)(void*, void**)>(dlsym(node.function->library, "any_pack"))(arguments.data(), node.parameters);
+    code = dlsym(node.function->library, "any_call");
+  }
+  return work = [=] { launch(code, grid, arguments); }, kOk;
 }
 
 void* compile(const std::string& source) {
@@ -220,6 +227,13 @@ int nvrtcCreateProgram(void** program, const char* source, const char* name, int
   const int status = real_nvrtc(__func__, program, source, name, n, a, b);
   std::lock_guard guard(state.lock);
   return state.program_sources[*program] = source, status;
+}
+// The first name that is asked for is that of a user's kernel.
+int nvrtcAddNameExpression(void* program, const char* name) {
+  std::lock_guard guard(state.lock);
+  std::string& source = state.program_sources[program];
+  if (source.find("ANY_KERNEL") == source.npos) source += std::string("\nANY_KERNEL(") + name + ")\n";
+  return real_nvrtc(__func__, program, name);
 }
 int nvrtcGetCUBIN(void* program, char* cubin) {
   size_t size;
@@ -385,18 +399,18 @@ int cuModuleLoadData(Module** module, const char* image) {
 int cuModuleUnload(void*) { IN_CONTEXT; return finish_all(); }
 int cuModuleGetFunction(Function** function, Module* module, const char* name) {
   IN_CONTEXT;
-  return (*function = new Function{dlsym(module->library, name), module->context})->code ? kOk : kNotFound;
+  return (*function = new Function{dlsym(module->library, name), module->library, module->context})->code ? kOk : kNotFound;
 }
 int cuFuncSetAttribute(Function* function, int attribute, int bytes) {
   IN_CONTEXT;
   return attribute == 8 && bytes <= 99 << 10 ? (function->allowed_shared = bytes, kOk) : kInvalidValue;
 }
 int cuLaunchKernel(Function* function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
-                   unsigned block_y, unsigned block_z, unsigned shared, void* handle, void**, void** extra) {
+                   unsigned block_y, unsigned block_z, unsigned shared, void* handle, void** parameters, void** extra) {
   if (launch_mode() == 2) return kOk;
   IN_STREAM(handle);
   std::function<void()> work;
-  if (int code = prepare({function, blocks, grid_y, grid_z, threads, block_y, block_z, shared, nullptr, extra}, work))
+  if (int code = prepare({function, blocks, grid_y, grid_z, threads, block_y, block_z, shared, parameters, extra}, work))
     return code;
   stream->add(work);
   return launch_mode() ? finish(stream) : kOk;

@@ -1,7 +1,7 @@
 """Times kernels on one of this machine's GPUs."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from statistics import fmean
 
@@ -18,6 +18,9 @@ from tuner.runtime.cuda.gpu import Gpu
 from tuner.runtime.cuda.launches import Code, PreparedLaunch
 from tuner.runtime.cuda.module import CudaModule, PreparedCall
 from tuner.runtime.cuda.streams import LEGACY_STREAM
+
+Work = Callable[[int], None]
+"""Queues something in a stream."""
 
 _MAX_COLD_CALLS = 8
 _CYCLES_A_SECOND = 2.5e9  # only a first guess, since the gate is checked
@@ -64,31 +67,32 @@ class CudaStopwatch(Stopwatch[CudaModule]):
         sizes: Sizes,
         weights: Collection[Buffer],
     ) -> Timer:
-        spans = [(self._ballast.address, self._ballast.nbytes)]
+        spans = []
         if self._cold_cache == "weights":
             warm = (b for b in module.signature.run_buffers if b in memory and b not in weights)
             spans += [(memory[buffer].address, buffer.type.nbytes(sizes)) for buffer in warm]
-        touches = [self._touch(address, nbytes) for address, nbytes in spans if nbytes]
+        steps = [*self.eviction(), *(self._touch(*span) for span in spans if span[1])]
         call = PreparedCall(module, {buffer: memory[buffer].address for buffer in memory}, sizes)
-        return partial(self._time, call, touches, memory)
+        return partial(self.time, call.enqueue, steps, held=memory)
+
+    def eviction(self) -> list[PreparedLaunch]:
+        """Return what empties the L2, for a `cold_cache`."""
+        ballast = self._ballast
+        return [self._touch(ballast.address, ballast.nbytes)] if ballast.nbytes else []
+
+    def time(self, call: Work, steps: Sequence[Work], calls: int, held: object = None) -> float:
+        """Return the seconds a call. `steps` come before each, untimed; `held` is kept alive."""
+        with self._gpu.current():
+            if not steps:
+                return self._behind_the_gate(call, (), calls)
+            count = min(calls, _MAX_COLD_CALLS)
+            return fmean(self._behind_the_gate(call, steps, 1) for _ in range(count))
 
     def _touch(self, address: int, nbytes: int) -> PreparedLaunch:
         grid = -(-nbytes // (_SECTOR_BYTES * _TOUCHING_THREADS)), _TOUCHING_THREADS
         return PreparedLaunch(self._code, "touch", grid, [address, nbytes])
 
-    def _time(
-        self, call: PreparedCall, touches: Sequence[PreparedLaunch], held: object, calls: int
-    ) -> float:
-        """`held` keeps the memory alive."""
-        with self._gpu.current():
-            if not self._cold_cache:
-                return self._behind_the_gate(call, (), calls)
-            count = min(calls, _MAX_COLD_CALLS)
-            return fmean(self._behind_the_gate(call, touches, 1) for _ in range(count))
-
-    def _behind_the_gate(
-        self, call: PreparedCall, touches: Sequence[PreparedLaunch], calls: int
-    ) -> float:
+    def _behind_the_gate(self, call: Work, steps: Sequence[Work], calls: int) -> float:
         """Return the seconds a call, as the GPU sees them.
 
         Python launches more slowly than a small kernel runs. So a first kernel holds the GPU until
@@ -96,14 +100,14 @@ class CudaStopwatch(Stopwatch[CudaModule]):
         """
         held = min(2 * (calls + 2) * self._launch_seconds, _MAX_HOLD_SECONDS)
         while True:
-            for touch in touches:
-                touch(LEGACY_STREAM)
+            for step in steps:
+                step(LEGACY_STREAM)
             self._hold.arguments[0] = int(held * _CYCLES_A_SECOND)
             self._hold(LEGACY_STREAM)
             began = time.perf_counter()
             self._start.record()
             for _ in range(calls):
-                call.enqueue(LEGACY_STREAM)
+                call(LEGACY_STREAM)
             self._stop.record()
             has_held, queueing = not self._start.query(), time.perf_counter() - began
             self._stop.synchronize()

@@ -36,7 +36,7 @@ KNOBS = {
 STRATEGIES = (
     *("basinhopping", "bayes_opt", "diff_evo", "dual_annealing", "firefly_algorithm"),
     *("genetic_algorithm", "greedy_ils", "greedy_mls", "mls", "ordered_greedy_mls", "pso"),
-    *("random_sample", "simulated_annealing"),
+    *("random_sample", "simulated_annealing", "hybrid_vndx", "adaptive_tabu_greywolf", "minimize"),
 )
 
 # Kernel Tuner wants a C function to return its own milliseconds. It would wrap a file in
@@ -140,16 +140,27 @@ def own_cost(arguments: tuple[Any, ...], trials: int) -> None:
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     (counter := Path("counter").absolute()).write_bytes(bytes(8))
     (path := Path("counted.c")).write_text(f'{_TIMED}#define COUNTER "{counter}"{_COUNTED}')
-    began = time.monotonic()
-    result = declare(path, "counted").tune(*arguments, trials=trials, db="cost.db")
-    wall, running = time.monotonic() - began, np.fromfile(counter)[0]
+    marks = [
+        (time.monotonic(), 0.0)
+    ]  # at the start, and after each trial: the clock and the counter
+
+    def mark(result: tuner.Result) -> None:
+        if result.trials == len(marks):
+            marks.append((time.monotonic(), np.fromfile(counter)[0]))
+
+    result = declare(path, "counted").tune(*arguments, trials=trials, db="cost.db", progress=mark)
     with tuner.Log("cost.db") as log:
-        searched = [trial for trial in log.all_trials() if trial.phase != "final"]
-    compiling = sum(trial.report.get("compile_seconds", 0) for trial in searched)
-    own = wall - compiling - running
-    print_header("trials", "compiling", "running", "tuner's own", "of that, the search")
-    parts = (compiling, running, own, result.thinking_seconds)
-    print_row(result.trials, *(f"{1e3 * part / result.trials:.1f} ms" for part in parts))
+        later = [trial for trial in log.all_trials() if trial.phase != "final"][1:]
+    wall, running = np.subtract(marks[-1], marks[1])
+    compiling = sum(trial.report.get("compile_seconds", 0) for trial in later)
+    parts = (compiling, running, wall - compiling - running, result.thinking_seconds)
+    print_header(
+        "until the first trial", "compiling", "running", "tuner's own", "of that, the search"
+    )
+    print_row(
+        f"{marks[1][0] - marks[0][0]:.1f} s",
+        *(f"{1e3 * part / len(later):.1f} ms" for part in parts),
+    )
 
 
 def main() -> None:

@@ -3,7 +3,6 @@
 import base64
 import json
 import pickle
-import time
 import zlib
 from collections.abc import Collection
 from functools import lru_cache
@@ -58,14 +57,14 @@ def build(catalog: Catalog, config: dict[str, Any], known: Collection[str]) -> d
 
 
 def _build_users(template: UserTemplate, config: Config) -> dict[str, Any]:
-    code, own, began = template.declaration.code, users_config(config), time.perf_counter()
+    code, own = template.declaration.code, users_config(config)
     binary, report = Binary(b""), {}
     if code.is_compiled:
         try:
             binary = code.build(own, template.plain_call, template.target)
         finally:
             template.check_source()  # the compiler reads the files as they are now
-        report = {"compile_seconds": time.perf_counter() - began}
+        report = {"compile_seconds": binary.seconds}
         report |= binary.reports.get(binary.names[0], {}) if binary.names else {}
     return {"code": template.fingerprint(config), "kernel": _pack(own, binary), "report": report}
 

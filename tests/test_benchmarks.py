@@ -66,6 +66,5 @@ def test_quantised_benchmark_gives_a_ratio_and_the_distance_from_floats():
 def test_user_kernel_benchmark_splits_a_trials_time():
     result = run_python("-m", "benchmarks.user_kernels", "--own-cost", 3, "--size", 256)
     assert result.returncode == 0, result.stderr
-    trials, *parts = result.stdout.splitlines()[-1].strip("| ").split(" | ")
-    assert trials == "3"
+    _, *parts = result.stdout.splitlines()[-1].strip("| ").split(" | ")
     assert all(float(part.removesuffix(" ms")) > 0 for part in parts[:3])

@@ -17,6 +17,7 @@ class Binary:
     image: bytes
     reports: dict[str, dict[str, int]] = field(default_factory=dict)
     names: tuple[str, ...] = ()
+    seconds: float = 0.0  # that compiling took, if it was timed
 
 
 class Compiler(Protocol):

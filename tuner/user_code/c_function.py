@@ -16,10 +16,9 @@ from typing import Any
 import numpy as np
 
 from tuner.codegen.artifact import Artifact, Binary
-from tuner.core.errors import CompileError, TargetError
+from tuner.core.errors import TargetError
 from tuner.core.space import Config
 from tuner.core.target import ResolvedTarget
-from tuner.runtime.compilation import compile
 from tuner.runtime.cpu.host import host_cpu, is_host
 from tuner.templates.knob import Knob
 from tuner.user_code.arrays import address, array_type
@@ -121,10 +120,7 @@ class CFunction(CompiledCode):
                 f"{target.device.name} is not in this machine; run on one that has it"
             )
         source = self.translation_unit(config, self._calling_lines(call))
-        try:
-            return compile(Artifact(source, self._compiler(), (*self.all_flags(config, target),)))
-        except CompileError as error:
-            raise self.blame(error) from None
+        return self.compile(Artifact(source, self._compiler(), (*self.all_flags(config, target),)))
 
     def load(self, binary: Binary, config: Config, call: Call, target: ResolvedTarget) -> Loaded:
         return _LoadedFunction(load_library(binary.image))

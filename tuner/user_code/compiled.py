@@ -3,16 +3,20 @@
 import math
 import re
 import shlex
+import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tuner.codegen.artifact import Artifact, Binary
 from tuner.core.errors import ArrayError, CompileError, InputError, TunerError, suggest
 from tuner.core.space import Config
 from tuner.core.target import ResolvedTarget
+from tuner.runtime.compilation import compile
 from tuner.templates.knob import Knob
 from tuner.user_code.arrays import array_type
 from tuner.user_code.code import Call, Code, Named, digest_of
@@ -104,7 +108,14 @@ class CompiledCode(Code):
         lines = [f"/* {self.digest()} */", *self.macros(config), f'#include "{self.path}"']
         return "\n".join([*lines, f'#line 1 "{CALL_FILE}"', ending])
 
-    def blame(self, error: CompileError) -> TunerError:
+    def compile(self, artifact: Artifact) -> Binary:
+        began = time.perf_counter()
+        try:
+            return replace(compile(artifact), seconds=time.perf_counter() - began)
+        except CompileError as error:
+            raise self._blame(error) from None
+
+    def _blame(self, error: CompileError) -> TunerError:
         """Return what to raise for the compiler's errors: they may be the call's own fault."""
         # NVRTC repeats an error of the call for each name that it is asked to mangle.
         lines = [

@@ -14,11 +14,10 @@ import numpy as np
 from tuner.codegen.artifact import Artifact, Binary
 from tuner.codegen.nvrtc import include_folders
 from tuner.core.dtypes import UINT8
-from tuner.core.errors import ArrayError, CompileError, ConfigError, InputError
+from tuner.core.errors import ArrayError, ConfigError, InputError
 from tuner.core.space import Config
 from tuner.core.target import ResolvedTarget
 from tuner.runtime.arguments import cuda_interface
-from tuner.runtime.compilation import compile
 from tuner.runtime.cuda.compiler import CudaCompiler
 from tuner.runtime.cuda.driver import call as call_driver
 from tuner.runtime.cuda.gpu import Gpu, gpu_for
@@ -126,10 +125,7 @@ class CudaFunction(CompiledCode):
         # Naming the kernel here gives an error that is known to be the call's.
         source = self.translation_unit(config, f"{_PROBE}template __global__ void {probe}();\n")
         flags = (*self.all_flags(config, target), *(f"-I{folder}" for folder in include_folders()))
-        try:
-            binary = compile(Artifact(source, compiler, flags))
-        except CompileError as error:
-            raise self.blame(error) from None
+        binary = self.compile(Artifact(source, compiler, flags))
         self._launch_for(binary, config, call)
         return binary
 

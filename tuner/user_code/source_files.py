@@ -41,7 +41,7 @@ class SourceFiles:
 
         A header that is not beside its includer or in a folder of the flags is the system's.
         """
-        folders = [Path(word) for word in map(_path_in, self.words) if Path(word).is_absolute()]
+        folders = [Path(word) for word in map(_path_in, self.words) if word.startswith("/")]
         waiting = [self.path, *filter(_is_file, folders)]
         texts: dict[Path, str] = {}
         for path in waiting:

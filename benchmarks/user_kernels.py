@@ -68,6 +68,8 @@ void counted(float *c, const float *a, const float *b, int n) {
 }
 """
 
+_RACES = 5
+
 Found = tuple[dict[str, Any], int, float]
 """A search's winner, its trials and its seconds."""
 
@@ -112,7 +114,7 @@ def kernel_tuners(arguments: tuple[Any, ...], seconds: float, seed: int, strateg
 
 
 def compare(arguments: tuple[Any, ...], seconds: float, seeds: int, strategies: list[str]) -> None:
-    """All the winners are then timed again, in turns, in one race."""
+    """All the winners are then timed again, taking turns."""
     Path("timed.c").write_text(_TIMED)
     found: dict[str, list[Found]] = defaultdict(list)
     for seed in range(seeds):
@@ -125,7 +127,10 @@ def compare(arguments: tuple[Any, ...], seconds: float, seeds: int, strategies: 
         for name, runs in found.items()
         for seed, (config, _, _) in enumerate(runs)
     ]
-    times = race(runners, partial(time_calls, 1), turn_seconds=0.05)
+    races = [race(runners, partial(time_calls, 1)) for _ in range(_RACES)]
+    times = {
+        runner.library: statistics.median(r[runner.library] for r in races) for runner in runners
+    }
     means = {n: statistics.geometric_mean(times[f"{n} {s}"] for s in range(seeds)) for n in found}
     print_header("search", "its winners' time over ours", "worst seed", "trials", "seconds")
     for name in sorted(found, key=means.__getitem__):

@@ -25,6 +25,7 @@ from tuner.templates.catalog import Catalog
 
 _MAX_HELPERS = 4
 _ORDERS_A_HELPER = 3  # enough to keep it busy while the search proposes
+_USERS_ORDERS_A_HELPER = 2  # few are chosen ahead, and the measuring process must find one left
 _KEPT_BYTES = 24 << 20
 _KNOWN_CODES = 100  # of a workload, the latest, which a helper need not compile again
 
@@ -142,9 +143,10 @@ class Builders:
         free = [helper for helper in self._helpers if helper.is_working and helper.has_started]
         while free and self._wanted:
             helper = min(free, key=lambda helper: len(helper.orders))
-            if len(helper.orders) >= _ORDERS_A_HELPER:
-                break
             key = min(self._wanted, key=lambda key: key[0] is not self._urgent)
+            is_users = key[0].workload.is_users_kernel
+            if len(helper.orders) >= (_USERS_ORDERS_A_HELPER if is_users else _ORDERS_A_HELPER):
+                break
             helper.orders.append(order := (key[0], self._wanted.pop(key)))
             helper.process.request("build", **self.order(*order, must_compile=False))
 

@@ -133,6 +133,7 @@ class Supervisor:
         try:
             for turn in range(math.ceil(limit / _REFERENCE_TURN_SECONDS)):
                 with self._turn(catalog) as child:
+                    self.builders.work(spare=self._cpus[1:])  # a reference has one thread
                     if turn == 0:
                         child.open(catalog)
                         child.request("prepare", cold_cache=self._cold_cache)

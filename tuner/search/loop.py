@@ -61,7 +61,7 @@ class TuningLoop:
         self.final_share, self.final_bounds = _FINAL_SHARE, _FINAL_SECONDS
         self._model = model or SharedModel()
         self._search = Search(catalog.space, options.strategy, options.seed, inspect=self._inspect)
-        self._proposer = Proposer(self._search)
+        self._proposer = Proposer(self._search, has_slow_trials=catalog.workload.is_users_kernel)
         self._measuring = measuring
         self._log = log
         self._report = report
@@ -199,12 +199,20 @@ class TuningLoop:
             return
         # Nothing is built ahead that there will be no time to measure.
         spare = budget.seconds_left - self.closing_seconds * closes
-        has_time = spare > (measurer.lookahead * self.trial_seconds if closes else 0)
-        wanted = int(min(room + measurer.lookahead * has_time, most))
+        has_time = spare > (self._lookahead * self.trial_seconds if closes else 0)
+        wanted = int(min(room + self._lookahead * has_time, most))
         proposer.fill(wanted, most, result.latency, self.trial_seconds)
         result.thinking_seconds = proposer.seconds
         measurer.submit(self.catalog, proposer.take(room))
         measurer.build_ahead(self.catalog, proposer.ready if spare > 0 else [])
+
+    @property
+    def _lookahead(self) -> int:
+        """A config that is chosen early learns nothing from the trials before it. That costs most
+        where there is no good default to start from, so there it only keeps the cores busy."""
+        if not self.catalog.workload.is_users_kernel:
+            return self._measurer.lookahead
+        return min(self._measurer.lookahead, self.catalog.target.device.cores + 1)
 
     def _collect(self) -> Trial | None:
         """The next trial, if a new one ends soon."""

@@ -16,8 +16,10 @@ _SMALLEST_BATCH, _LARGEST_BATCH = 4, 128  # the largest is reached only by a lar
 class Proposer:
     """`ready` holds configs that the search has reserved, and that are not yet submitted."""
 
-    def __init__(self, search: Search) -> None:
+    def __init__(self, search: Search, has_slow_trials: bool = False) -> None:
+        """If it `has_slow_trials`, the models may be fitted for every one."""
         self.search = search
+        self._smallest_batch = 1 if has_slow_trials else _SMALLEST_BATCH
         self.ready: list[Config] = []
         self.seconds = 0.0  # in the models and their proposals
         self._doubted: list[Trial] = []  # to be measured again, the fastest first
@@ -44,7 +46,7 @@ class Proposer:
         if (lacking := count - len(self.ready)) > 0:
             began, affordable = time.monotonic(), _THINKING_SHARE * trial_seconds
             batch = min(self._asking_seconds / (affordable or math.inf), len(self._timings) / 4)
-            batch = min(max(batch, _SMALLEST_BATCH), _LARGEST_BATCH, most - len(self.ready))
+            batch = min(max(batch, self._smallest_batch), _LARGEST_BATCH, most - len(self.ready))
             self.ready += self.search.ask(max(lacking, int(batch)))
             self.seconds += (spent := time.monotonic() - began)
             self._asking_seconds = min(spent, 2 * self._asking_seconds or math.inf)

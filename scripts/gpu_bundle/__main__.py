@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 MOST_BYTES = 50 << 20
 
-_SOURCES = ("tuner", "tests", "benchmarks", "scripts", "pyproject.toml")
+_SOURCES = ("tuner", "tests", "benchmarks", "examples", "scripts", "pyproject.toml")
 _TOO_LARGE = ("llvmlite", "numpy", "scipy")  # the machine must have these
 _OF_THE_TESTS = ("hypothesis", "pytest")
 _OF_PYCUDA = ("mako", "nvidia-cuda-runtime-cu12==12.0.*", "pytools", "setuptools", "wheel")

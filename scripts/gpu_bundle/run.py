@@ -146,6 +146,7 @@ def checks(seconds: float, with_faults: bool) -> list[Step]:
         tests("tensor cores", 3, "tests/cuda/test_tensor_cores.py", "-k", "with_the_reference"),
         race("float16 and TF32", 4, "gpu/low_precision"),
         tests("whole models", 2, "tests/cuda/models.py"),
+        tests("users' own kernels", 2, "tests/cuda/user_kernels.py"),
         tests("every template", 4, templates, "-k", "with_the_reference"),
         race("batch 1", 4, "group_conv2d", "adaptive_pool", "dense", "conv2d"),
         *[tests("faults and hangs", 2, driven, "-k", "illegal_access")] * with_faults,

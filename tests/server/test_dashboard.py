@@ -7,8 +7,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import tuner
+from scripts.cluster.service import Server
 from tests.server.api import DENSE, Api
-from tests.support import make_trial, require
+from tests.support import ROOT, make_trial, require
 from tuner.core.space import config_key
 from tuner.templates.catalog import Catalog
 
@@ -81,6 +82,17 @@ def test_schedule_shows_the_knobs_that_mattered(page, routes_only, db, target):
     expect(page.locator("#insight")).to_contain_text(re.compile(r"correlation (0\.9|1\.0)"))
     page.get_by_role("button", name="Close").click()
     expect(page.locator("#insight")).to_be_hidden()
+
+
+def test_a_users_own_kernel_is_tuned_and_shown(page, running, tmp_path):
+    plugin = ROOT / "examples" / "kernels" / "plugin.py"
+    page.goto(running(Server(tmp_path, {}, flags=["--plugin", plugin])).url)
+    expect(page.locator("#workers")).to_contain_text("idle")
+    submit(page, json.dumps({"op": "square_product", "n": 32}), 12)
+    expect(page.locator("#jobs .state")).to_have_text("done")
+    expect(page.locator("#schedules")).to_contain_text(re.compile("square_product .*n=32"))
+    page.get_by_role("button", name="Why?").click()
+    expect(page.locator("#insight circle")).to_have_count(12)
 
 
 def test_token_is_asked_for_and_failures_are_shown_by_cause(page, routes_only, db):

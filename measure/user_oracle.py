@@ -15,6 +15,8 @@ from tuner.runtime.poison import POISONS, poison_bytes
 from tuner.user_code.declaration import Check, selected
 from tuner.user_code.samples import Samples
 
+_FILLING = 0.75
+
 
 class UserOracle:
     """`truth` runs the reference, or the config that stands for one.
@@ -27,10 +29,34 @@ class UserOracle:
     def __init__(
         self, samples: Samples, initial: Sequence[Array], check: Check, truth: Run
     ) -> None:
-        self._samples, self._initial, self._check = samples, initial, check
+        self._samples, self._initial, self._check = samples, list(initial), check
         self._outputs = arrays_of(samples, "outputs", check.outputs)
         self._scratch = arrays_of(samples, "scratch", check.scratch)
-        plain = self._with_results_in_outputs(truth(None))
+        self._filled: set[int] = set()
+        self._learn(truth)
+        # On zeros, adding to an output cannot be told from overwriting it.
+        updated = (n for n in self._outputs if n not in self._poisoned)
+        self._filled = {
+            n for n in updated if float_bytes(initial[n].dtype) and not initial[n].any()
+        }
+        for number in self._filled:
+            self._initial[number] = np.full_like(initial[number], _FILLING)
+        if self._filled:
+            self._learn(truth)
+
+    def verify(self, run: Run) -> set[int]:
+        """Run a candidate, or raise `WrongResultError`. Return the arrays that need restoring."""
+        # Any integer may be a right answer, so that only two poisons show an unwritten one.
+        has_integers = any(not float_bytes(self._initial[n].dtype) for n in self._poisoned)
+        for poison in POISONS if has_integers else POISONS[:1]:
+            outcome = run(partial(self._prepare, self._poisoned, poison))
+            changed = self._changed(outcome)
+            self._judge(outcome, changed, poison)
+        return changed - self._poisoned.keys()
+
+    def _learn(self, truth: Run) -> None:
+        check = self._check
+        plain = self._with_results_in_outputs(truth(partial(self._prepare, {}, 0)))
         self._answer = partial(RightAnswer, rtol=check.rtol, atol=check.atol)
         written = (self._changed(plain) | set(self._outputs)) - set(self._scratch)
         self._arrays = {n: self._answer(plain.arrays[n]) for n in sorted(written)}
@@ -42,16 +68,6 @@ class UserOracle:
                 "check; list the arguments that it writes in outputs="
             )
         self._poisoned = self._overwritten(truth) if self._outputs else {}
-
-    def verify(self, run: Run) -> set[int]:
-        """Run a candidate, or raise `WrongResultError`. Return the arrays that need restoring."""
-        # Any integer may be a right answer, so that only two poisons show an unwritten one.
-        has_integers = any(not float_bytes(self._initial[n].dtype) for n in self._poisoned)
-        for poison in POISONS if has_integers else POISONS[:1]:
-            outcome = run(partial(self._poison, self._poisoned, poison))
-            changed = self._changed(outcome)
-            self._judge(outcome, changed, poison)
-        return changed - self._poisoned.keys()
 
     def _judge(self, outcome: Outcome, changed: set[int], poison: int) -> None:
         for number, answer in self._arrays.items():
@@ -79,8 +95,8 @@ class UserOracle:
             raise WrongResultError(f"{label} is {actual.dtype}, not {right.dtype}")
         wrong = answer.wrong(actual, precision_of(actual, right, self._initial))
         is_poison = same_bits(actual, _poison_of(actual, poison))
-        if float_bytes(actual.dtype):  # a NaN that is right must still be written
-            wrong |= is_poison & ~(right.dtype == actual.dtype and same_bits(actual, right))
+        if float_bytes(actual.dtype) and is_poison.any():  # a right NaN must still be written
+            wrong |= is_poison & ~same_bits(actual, right.astype(actual.dtype))
         if wrong.any():
             at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
             found = "was left or made from poison" if is_poison[at] else f"is {actual[at]!s}"
@@ -107,7 +123,7 @@ class UserOracle:
         """Return, for each output that is not updated in place, which elements are written."""
         everywhere = {n: np.ones(self._initial[n].shape, bool) for n in self._outputs}
         with suppress(RaisedError):  # it has read the poison, then
-            probed = self._with_results_in_outputs(truth(partial(self._poison, everywhere, 0)))
+            probed = self._with_results_in_outputs(truth(partial(self._prepare, everywhere, 0)))
             masks = {
                 n: self._written(n, probed.arrays[n]) for n in self._arrays.keys() & everywhere
             }
@@ -130,7 +146,9 @@ class UserOracle:
             )
         return ~depends
 
-    def _poison(self, masks: dict[int, Array], poison: int, number: int, array: Array) -> None:
+    def _prepare(self, masks: dict[int, Array], poison: int, number: int, array: Array) -> None:
+        if number in self._filled:
+            array[...] = _FILLING
         if number in masks:
             bits = f"V{array.itemsize}"  # so that no byte is made a proper bool or NaN on the way
             np.copyto(array.view(bits), _poison_of(array, poison).view(bits), where=masks[number])

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tuner.core.blame import describe_error
-from tuner.core.errors import CompileError, TunerError
+from tuner.core.errors import CompileError, TunerError, TuningError
 from tuner.core.op import Array
 from tuner.measure.oracle import WrongResultError
-from tuner.measure.sample_memory import Images, SampleMemory
-from tuner.user_code.arrays import address, array_type, to_numpy
+from tuner.measure.sample_memory import SampleMemory
+from tuner.user_code.arrays import address, array_type, attributes_of, to_numpy
 from tuner.user_code.code import Call
 from tuner.user_code.samples import Samples
 
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
     returned_arguments: set[int]  # the numbers of the samples' arrays that were among those
 
 
-Run = Callable[[Callable[[int, Array], None] | None], Outcome]
+Run = Callable[[Callable[[int, Array], None]], Outcome]
 """Runs once. The function given may first change each of the samples' arrays, by its number."""
 
 
@@ -36,14 +36,17 @@ def runner(
 ) -> Run:
     """`bind` gives a function that runs on some arguments, and returns once its work is done."""
 
-    def run(prepare: Callable[[int, Array], None] | None) -> Outcome:
-        before: Images = memory.initial
-        if prepare:
-            before = [image.copy() for image in before]
-            for number, array in enumerate(samples.arrays):
-                prepare(number, memory.view(before, array))
+    def run(prepare: Callable[[int, Array], None]) -> Outcome:
+        before = [image.copy() for image in memory.initial]
+        for number, array in enumerate(samples.arrays):
+            prepare(number, memory.view(before, array))
         memory.write(before)
-        values = list(_leaves(call_users(bind(memory.call()))))
+        call = memory.call()
+        lists = [(v, v.copy()) for v in (*call.args, *call.kwargs.values()) if _is_plain_list(v)]
+        values = list(_leaves(call_users(bind(call))))
+        if any(now != then for now, then in lists):
+            problem = "a list among the arguments is changed, and only arrays can be checked"
+            raise TuningError(f"{problem} and restored; pass an array")
         after = memory.read()
         if label := memory.stray_write(before, after):
             raise WrongResultError(f"the kernel wrote outside {label}")
@@ -68,19 +71,29 @@ def call_users(function: Callable[[], Any]) -> Any:
         raise (CompileError if is_jits else RaisedError)(describe_error(error)) from None
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def _leaves(value: Any, seen: tuple[int, ...] = ()) -> Iterator[Any]:
     """Yield the arrays, numbers and text in a result. Nothing else in it can be compared."""
     if (
         array_type(value)
         or isinstance(value, bool | int | float | complex | np.generic | str | bytes)
-        or (isinstance(value, list) and value and all(type(item) in (int, float) for item in value))
+        or (_is_plain_list(value) and value)
     ):
         yield value
     elif isinstance(value, Mapping):
         for key in sorted(value, key=repr):
-            yield from _leaves(value[key])
+            yield from _leaves(value[key], seen)
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _leaves(item)
+            yield from _leaves(item, seen)
     elif hasattr(value, "__array__"):
         yield np.asarray(value)
+    elif isinstance(value, set | frozenset):
+        yield from _leaves(sorted(value, key=repr))
+    elif hasattr(value, "toarray"):  # a sparse matrix
+        yield value.toarray()
+    elif id(value) not in seen:
+        yield from _leaves(attributes_of(value), (*seen, id(value)))
+
+
+def _is_plain_list(value: Any) -> bool:
+    return isinstance(value, list | bytearray) and all(type(item) in (int, float) for item in value)

@@ -26,6 +26,12 @@ def register_template(template: TemplateClass) -> TemplateClass:
     return template
 
 
+def replace_template(template: type[Template[Any]]) -> None:
+    """As `register_template`, in place of any that has its name."""
+    _templates.pop(template.name, None)
+    register_template(template)
+
+
 def find_templates(op: str, kind: str) -> list[type[Template[Any]]]:
     load_installed_plugins()
     return [found for found in _templates.values() if found.kind == kind and found.takes_op(op)]

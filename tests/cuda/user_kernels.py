@@ -125,6 +125,11 @@ def test_a_mistake_is_named_before_any_trial(axpy, options, change, message):
     assert trial_count() == 0
 
 
+def test_the_launch_is_part_of_the_source(axpy):
+    grids = [[8, 1], [1, 1], lambda c: 8, lambda c: 1]
+    assert len({axpy(grid=grid).best(*vectors(), 1).workload for grid in grids}) == 4
+
+
 def test_a_compile_error_is_logged_in_nvrtcs_words(axpy):
     assert axpy(knobs={"KEPT": ["oops", "0"]}).tune(*vectors(), 0.5).config["KEPT"] == "0"
     assert 'axpy.cu(9): error: identifier "oops" is undefined' in logged("KEPT")["oops"].message

@@ -2,6 +2,7 @@
 
 import subprocess
 import tempfile
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -53,6 +54,7 @@ def test_a_header_never_replaces_the_kernels_own_source(source):
     ("definition", "arguments", "expected"),
     [
         ("static long f(size_t n, short m) { return n - m; }", (2**40, np.int8(-1)), 2**40 + 1),
+        ("unsigned long f(void) { return -1; }", (), 2**64 - 1),
         ("float f(float a, double b) { return a * b; }", (0.5, np.float32(3)), np.float32(1.5)),
         ("int f(const int *p, int on) { return !p + on; }", (None, True), 2),
         ("double f(double a[][2]) { return a[1][0]; }", (np.arange(4.0).reshape(2, 2),), 2.0),
@@ -159,6 +161,7 @@ def test_a_missing_compiler_or_function_is_named_before_any_trial(source, monkey
         ({"output": [0]}, "did you mean 'outputs'"),
         ({"rtol": -1}, "rtol must be a number"),
         ({"valid": True}, "valid must be a function"),
+        ({"flags": [3]}, "flags must be text"),
         ({"flags": "-D'"}, "cannot read the flags"),
     ],
 )
@@ -174,7 +177,8 @@ def test_a_bad_declaration_is_refused(source, given, message):
         ({"outputs": ["n"]}, "n, which is not an array"),
         ({"key": ["m"]}, "key names no argument: 'm'"),
         ({"valid": lambda c: c["TILE"]}, r"valid raised KeyError: 'TILE' \(.*test_c.py, line"),
-        ({"valid": lambda c: False}, "no config of scale is valid"),
+        ({"valid": lambda c, m: True}, "valid takes 'm', which is no argument"),
+        ({"valid": lambda c, limit=8: limit != 8}, "no config of scale is valid"),
         ({"reference": lambda y, x, n: 1 / 0}, r"ZeroDivisionError.*test_c.py, line"),
         ({"reference": lambda y, x, n: x[1:], "outputs": [0]}, r"gives y shape \(99,\)"),
         ({"reference": lambda y, x, n: None}, "nothing to check"),
@@ -197,7 +201,7 @@ def test_a_compile_error_is_logged_in_the_compilers_words(source, reference):
 
 
 def test_a_run_stops_if_its_first_configs_all_fail_to_compile(source):
-    f = tuner.from_source(source("int f(void) { return oops; }"), "f", {"A": range(100)})
+    f = tuner.from_source(source("int f(void) { return A + oops; }"), "f", {"A": range(100)})
     with pytest.raises(tuner.TuningError, match=r"the first 8 trials .* 'oops' undeclared"):
         f.tune()
     assert trial_count() == 8
@@ -230,3 +234,64 @@ def test_a_run_leaves_no_compiler_and_no_file_behind(source, tmp_path, monkeypat
     scale = tuner.from_source(source(SCALE), "scale", {"DELAY": range(1000)}, outputs=[0])
     assert scale.tune(*vectors(), time_limit=3, target=tuner.Target("cpu", 1)).trials > 1
     assert list(scratch.iterdir()) == []
+
+
+def test_knobs_reach_further_source_files(source):
+    inner = source("#ifndef TILE\n#define TILE 8\n#endif\nint g(void) { return TILE; }", "inner.c")
+    outer = source("int g(void); int f(void) { return g(); }")
+    assert tuner.from_source(outer, "f", {"TILE": [16]}, flags=[inner])() == 16
+
+
+@pytest.mark.parametrize("suffix", [".a", ".so"])
+def test_a_library_is_linked_and_is_part_of_the_source(source, tmp_path, suffix):
+    def make(value):
+        path = source(f"int g(void) {{ return {value}; }}", "g.c")
+        link = "ar rcs libg.a g.o" if suffix == ".a" else "cc -shared g.o -o libg.so"
+        subprocess.run(f"cc -c -fPIC {path.name} && {link}", shell=True, cwd=tmp_path, check=True)
+
+    make(1)
+    path, flags = source("int g(void); int f(void) { return g(); }"), ["-L", tmp_path, "-lg"]
+    before = (f := tuner.from_source(path, "f", flags=flags)).best().workload
+    assert f() == 1
+    make(2)
+    assert f.best().workload != before
+    assert suffix == ".so" or f() == 2  # a process keeps the shared library that it has loaded
+
+
+def test_a_knob_that_would_change_nothing_is_named(source):
+    path = source("#define TILE 4\nint f(int n) { return TILE; }")
+    with pytest.raises(tuner.InputError, match="its own #define of the knob TILE"):
+        tuner.from_source(path, "f", {"TILE": [8]})
+    with pytest.raises(tuner.InputError, match="no parameter can have its name"):
+        tuner.from_source(path, "f", {"n": [8]})
+    with pytest.warns(tuner.TunerWarning, match="never use the knob TILES"):
+        tuner.from_source(path, "f", {"TILES": [8]})
+
+
+@pytest.mark.parametrize(
+    ("declaration", "dtype", "is_taken"),
+    [
+        ("const float *p", "float16", False),
+        ("const float *p", "bool", False),
+        ("long long *p", "float64", False),
+        ("real *p", "float64", False),
+        ("real *p", "float32", True),
+        ("v4 *p", "float32", True),
+        ("row *p", "float32", True),
+        ("pair *p", "float32", True),
+        ("unsigned short *p", "float16", True),
+    ],
+)
+def test_an_arrays_type_must_fit_its_pointer(source, declaration, dtype, is_taken):
+    types = """typedef float real; typedef float row[8]; typedef struct { float a, b; } pair;
+    typedef float v4 __attribute__((vector_size(16)));"""
+    f = tuner.from_source(source(f"{types}\nint f({declaration}) {{ return 1; }}"), "f")
+    with nullcontext() if is_taken else pytest.raises(tuner.ArrayError, match="argument 1 of"):
+        assert f(np.zeros(8, dtype)) == 1
+
+
+def test_an_overload_is_known_by_its_number_of_arguments(source):
+    require("c++")
+    text = "void f(int n) {}\nvoid f(float *y, int n) { *y = n; }"
+    f = tuner.from_source(source(text, "a.cpp"), "f", outputs=["y"])
+    assert not f.tune(np.zeros(1, np.float32), 3).failures

@@ -1,5 +1,6 @@
 """Only a config that gives the right answer, and does nothing else, can win."""
 
+import dataclasses
 import os
 import time
 
@@ -209,3 +210,56 @@ def test_a_write_between_the_elements_of_a_strided_output_is_found():
 
     assert fill.tune(np.zeros(20)[::2]).failures == {"wrong_result": 1}
     assert "wrote outside y" in logged("strays")[True].message
+
+
+@pytest.mark.parametrize(
+    ("result", "reference"),
+    [
+        (lambda x: 2 * x, lambda x: 2 * x.astype(float)),
+        (lambda x: float(x.sum()), lambda x: x.sum()),
+        (lambda x: x.sum(), lambda x: sum(x.tolist())),
+        (lambda x: (2 * x).astype(int), lambda x: np.floor(2 * x)),
+    ],
+)
+def test_the_reference_may_have_another_dtype(result, reference):
+    @tuner.autotune(knobs={"error": [0, 1]}, reference=reference)
+    def kernel(x, *, error):
+        return result(x) + error
+
+    kernel.tune(vectors()[1])
+    assert [logged("error")[error].status for error in (0, 1)] == ["ok", "wrong_result"]
+
+
+def test_an_output_of_zeros_does_not_hide_a_config_that_forgets_to_add():
+    @tuner.autotune(knobs={"adds": [True, False]}, outputs=[0], reference=lambda y, x: y + x)
+    def add(y, x, *, adds):
+        y[:] = y + x if adds else x
+
+    add.tune(*vectors()[:2])
+    assert [logged("adds")[adds].status for adds in (True, False)] == ["ok", "wrong_result"]
+
+
+@dataclasses.dataclass
+class Holder:
+    array: np.ndarray
+
+
+@pytest.mark.parametrize("fault", ["result", "argument"])
+def test_arrays_inside_objects_are_checked(fault):
+    @tuner.autotune(knobs={"skip": ["", fault]})
+    def step(state, *, skip):
+        state.array += skip != "argument"
+        return Holder(state.array * (skip != "result")), "done"
+
+    state = Holder(np.zeros(3))
+    assert step.tune(state).failures == {"wrong_result": 1}
+    assert not state.array.any()
+
+
+def test_a_list_that_is_changed_is_refused():
+    @tuner.autotune(knobs={"backwards": [False, True]})
+    def sort(items, *, backwards):
+        return items.sort(reverse=backwards) or "done"
+
+    with pytest.raises(tuner.TuningError, match="a list among the arguments is changed"):
+        sort.tune([2, 1, 3])

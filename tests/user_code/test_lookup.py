@@ -46,6 +46,7 @@ def test_the_key_is_shapes_dtypes_and_scalars_unless_it_is_narrowed():
     calls = [(x, False, 1), (x, False, np.float32(1)), (x, False, 2), (x.astype("f4"), False, 1)]
     assert [whole.best(*call).source for call in calls] == ["exact"] * 2 + ["transferred"] * 2
     assert [narrow.best(*call).source for call in calls] == ["exact"] * 4
+    assert whole.best(np.ones(16)[::2], step=1).source == "transferred"
     assert narrow.best(np.ones(3)).source == "transferred"
 
 
@@ -79,7 +80,7 @@ def test_after_an_edit_the_old_best_is_tried_first_and_is_never_exact(source, tm
         (tmp_path / name).write_text((tmp_path / name).read_text() + "\ntypedef int edited;\n")
         assert old.best(*vectors()).source == "transferred"
     flags += ["-O1"] * (edit == "flags")
-    knobs |= {"NEW": [1]} if edit == "knob names" else {}
+    knobs |= {"MORE": ["-g"]} if edit == "knob names" else {}
     new = tuner.from_source(path, "scale", knobs, flags=flags, outputs=[0])
     schedule = new.best(*vectors())
     assert (schedule.source, schedule.config["DELAY"], schedule.latency) == ("transferred", 0, None)
@@ -93,7 +94,10 @@ def test_a_file_that_a_macro_names_is_source_only_if_a_macro_is_included(source)
     named, knobs = source("", "named.h"), {"NAME": ['"named.h"']}
     kernels = [
         tuner.from_source(source(f"{line}\nint f(void);", name), "f", knobs)
-        for name, line in [("a.c", "#include NAME"), ("b.c", '#define DATA "named.h"')]
+        for name, line in [
+            ("a.c", "#include NAME"),
+            ("b.c", '#define DATA "named.h"\n#define USED NAME'),
+        ]
     ]
     before = [kernel.best().workload for kernel in kernels]
     named.write_text("int edited;")
@@ -213,3 +217,13 @@ def test_an_export_carries_the_results_to_another_log(tmp_path, name):
     tuner.export_log(tmp_path / name)
     tuner.import_log(tmp_path / name, db=tmp_path / "other.db")
     assert kernel.best(x, step=0.1, db=tmp_path / "other.db", strict=True).config == {"tile": 8}
+
+
+def test_its_own_module_may_declare_a_plugins_kernel_again():
+    script = """import importlib, tuner, plugin
+importlib.reload(plugin)
+print(tuner.best({"op": "square_product", "n": 8}).source)
+tuner.autotune({}, name="square_product", samples=lambda: ())(print)"""
+    result = run_python("-B", "-c", script, cwd=PLUGIN.parent)
+    assert result.stdout == "default\n"
+    assert "already registered; give the kernel a name=" in result.stderr

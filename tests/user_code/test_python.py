@@ -52,7 +52,7 @@ def test_any_arguments_and_results():
             return {"total": total, "parts": [len(rows) + (how == "wrong"), "text", None]}
 
     rows = np.ones(3), np.ones(3)
-    result = Filter.apply.tune(Filter(), np.random.default_rng(0), *rows, bias=1)
+    result = Filter().apply.tune(np.random.default_rng(0), *rows, bias=1)
     assert (result.config, result.failures) == ({"how": "fine"}, {"wrong_result": 1})
     assert Filter().apply(np.random.default_rng(0), *rows, bias=1)["parts"][0] == 2
 

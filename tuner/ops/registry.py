@@ -32,9 +32,14 @@ def register_op(op: OpClass) -> OpClass:
 
 
 def register_kernel_op(op: type[KernelOp]) -> None:
-    """Make the op of a user's kernel available, also under the kernel's own name."""
-    if (name := op.name.removeprefix(PREFIX)) in _ops:
-        raise InputError(f"an op named {name!r} is already registered; give the kernel a name=")
+    """Make the op of a user's kernel available, also under the kernel's own name.
+
+    Its module may declare it again, as a notebook's cell does when it is run again.
+    """
+    if taken := _ops.get(name := op.name.removeprefix(PREFIX)):
+        if (taken.name, taken.__module__) != (op.name, op.__module__):
+            raise InputError(f"an op named {name!r} is already registered; give the kernel a name=")
+        del _ops[op.name]
     _ops[name] = register_op(op)
 
 

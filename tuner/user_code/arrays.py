@@ -4,17 +4,22 @@ import ctypes
 import math
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tuner.core.blame import is_users
 from tuner.core.errors import ArrayError
 from tuner.core.op import Array
 from tuner.runtime.arguments import cuda_interface
 from tuner.runtime.cpu.memory import address_of
 from tuner.runtime.cuda.driver import ordinal_of
 from tuner.runtime.cuda.gpu import gpu_number
+
+LONGEST_LIST = 16
+"""Of a longer one, only the length is part of a key."""
 
 
 class ArrayType(NamedTuple):
@@ -26,6 +31,7 @@ class ArrayType(NamedTuple):
     library: str
     is_on_gpu: bool
     is_read_only: bool
+    needs_gradient: bool = False
 
     @property
     def reach(self) -> range:
@@ -80,7 +86,8 @@ def array_type(value: Any) -> ArrayType | None:
     if _is_tensor(value):
         dtype = _numpy_dtype(str(value.dtype).removeprefix("torch."))
         strides = tuple(stride * dtype.itemsize for stride in value.stride())
-        return ArrayType(tuple(value.shape), dtype, strides, "torch", value.is_cuda, False)
+        shape, needs_gradient = tuple(value.shape), value.requires_grad
+        return ArrayType(shape, dtype, strides, "torch", value.is_cuda, False, needs_gradient)
     if interface := cuda_interface("an argument", value):
         shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
         strides = tuple(interface.get("strides") or _row_major(shape, dtype))
@@ -96,21 +103,44 @@ def address(array: Any) -> int:
     return int(array.data_ptr() if _is_tensor(array) else array.__cuda_array_interface__["data"][0])
 
 
-def arrays_in(value: Any, label: str = "") -> Iterator[tuple[str, Any, ArrayType]]:
-    """Yield each array in nested lists, tuples and dicts, with a label such as `pair[1]`."""
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from arrays_in(item, f"{label}[{key!r}]" if label else str(key))
-    elif isinstance(value, list | tuple):
-        for number, item in enumerate(value):
-            yield from arrays_in(item, f"{label}[{number}]")
-    elif found := array_type(value):
+def arrays_in(
+    value: Any, label: str = "", seen: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any, ArrayType]]:
+    """Yield each array in nested containers and users' objects, with a label such as `pair[1]`."""
+    if found := array_type(value):
         yield label, value, found
+        return
+    if is_long_data(value):
+        return
+    if isinstance(value, Mapping):
+        parts = {f"{label}[{key!r}]" if label else str(key): item for key, item in value.items()}
+    elif isinstance(value, list | tuple):
+        parts = {f"{label}[{number}]": item for number, item in enumerate(value)}
+    else:
+        parts = {f"{label}.{name}": item for name, item in attributes_of(value).items()}
+    for own_label, item in parts.items() if id(value) not in seen else ():
+        yield from arrays_in(item, own_label, (*seen, id(value)))
+
+
+def is_long_data(value: Any) -> bool:
+    """Whether it is a long list of numbers or text, which is not worth looking through."""
+    is_long = isinstance(value, list | tuple) and len(value) > LONGEST_LIST
+    return is_long and isinstance(value[0], int | float | str)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Return the contents of a dataclass, a namespace, or an object of a user's class."""
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in fields(value)}
+    if not hasattr(value, "__dict__") or isinstance(value, type):
+        return {}
+    is_own = is_users(getattr(sys.modules.get(type(value).__module__), "__dict__", {}))
+    return vars(value) if is_own or isinstance(value, SimpleNamespace) else {}
 
 
 def stand_in(value: Any) -> Any:
     """Return a value with a `StandIn` for each array in it."""
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple) and not is_long_data(value):
         return type(value)(map(stand_in, value))
     if type(value) is dict:
         return {key: stand_in(item) for key, item in value.items()}
@@ -180,7 +210,7 @@ def on_gpu(start: int, like: ArrayType) -> Any:
 def _as_tensor(content: Any, like: ArrayType) -> Any:
     strides = [stride // like.dtype.itemsize for stride in like.strides]
     dtype = getattr(sys.modules["torch"], like.dtype.name)
-    return content.view(dtype).as_strided(like.shape, strides)
+    return content.view(dtype).as_strided(like.shape, strides).requires_grad_(like.needs_gradient)
 
 
 def _is_tensor(value: Any) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from tuner.codegen.artifact import Artifact, Binary
+from tuner.codegen.artifact import Binary
 from tuner.core.errors import TargetError
 from tuner.core.space import Config
 from tuner.core.target import ResolvedTarget
@@ -25,6 +25,7 @@ from tuner.user_code.arrays import address, array_type
 from tuner.user_code.c_compiler import CCompiler, load_library
 from tuner.user_code.code import Call, Loaded, digest_of
 from tuner.user_code.compiled import CompiledCode, scalar_dtype, split_flags
+from tuner.user_code.source_files import without_paths
 
 _C_TYPES = {
     "float32": "float",
@@ -32,16 +33,20 @@ _C_TYPES = {
     **{f"int{bits}": f"__INT{bits}_TYPE__" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"__UINT{bits}_TYPE__" for bits in (8, 16, 32, 64)},
 }
-# Pointers to rows, records, vectors and bytes, and types with a second name, take any array.
-_TAKES_ANY_ARRAY = re.compile(r"\]\s*\[|\(\s*\*|\b(struct|char|long long|__m\d+\w*|\w+x\d+_t)\b")
+# Pointers to rows, records, vectors and bytes take any array.
+_TAKES_ANY_ARRAY = re.compile(
+    r"\]\s*\[|\(\s*\*|typedef[^;]*\["
+    r"|\b(struct|char|_Complex|complex|vector_size|__m\d+\w*|\w+x\d+_t)\b"
+)
+_WIDE_TYPE = re.compile(r"\b(float|double|int|long|u?int(32|64)_t)\b")
 _ARCHITECTURES = {"sse2": "x86-64", "avx2": "x86-64-v3"}  # for a target that is held to one
-_INTEGERS = [
-    f"{sign} {name}"
-    for sign in ("signed", "unsigned")
+_NOTHING, _SIGNED, _UNSIGNED, _FLOAT, _DOUBLE = range(5)  # the kinds of result
+_INTEGERS = {
+    f"{sign} {name}": kind
+    for sign, kind in (("signed", _SIGNED), ("unsigned", _UNSIGNED))
     for name in ("char", "short", "int", "long", "long long")
-]
-_C_INTEGERS = [*_INTEGERS, "char", "_Bool"]  # C++ promotes these two
-_NOTHING, _INTEGER, _FLOAT, _DOUBLE = range(4)
+}
+_C_INTEGERS = _INTEGERS | {"char": _SIGNED, "_Bool": _SIGNED}  # C++ promotes these two
 
 _COMMON = """\
 #pragma GCC diagnostic ignored "-Wpragmas"
@@ -61,7 +66,7 @@ _C_CALL = Template(f"""{_COMMON}\
   __auto_type tuner_value = __builtin_choose_expr(
       __builtin_types_compatible_p(__typeof__($call), void), ($call, (void *)0), $call);
   tuner_kept->tuner_kind = _Generic(tuner_value, float: {_FLOAT}, double: {_DOUBLE},
-      {" ".join(f"{name}: {_INTEGER}," for name in _C_INTEGERS)} default: {_NOTHING});
+      {" ".join(f"{name}: {kind}," for name, kind in _C_INTEGERS.items())} default: {_NOTHING});
   tuner_kept->tuner_real = _Generic(tuner_value,
       float: tuner_value, double: tuner_value, default: 0);
   tuner_kept->tuner_integer = _Generic(tuner_value,
@@ -79,7 +84,7 @@ struct tuner_any {{
   inline void operator,(type tuner_value, tuner_result &tuner_to) \\
   {{ tuner_to.tuner_kind = kind; tuner_to.field = tuner_value; }}
 TUNER_KEEP(float, {_FLOAT}, tuner_real) TUNER_KEEP(double, {_DOUBLE}, tuner_real)
-{" ".join(f"TUNER_KEEP({name}, {_INTEGER}, tuner_integer)" for name in _INTEGERS)}
+{" ".join(f"TUNER_KEEP({name}, {kind}, tuner_integer)" for name, kind in _INTEGERS.items())}
 extern "C" {_ENTRY} {{ $call, *tuner_kept; }}
 """)
 
@@ -99,10 +104,12 @@ class CFunction(CompiledCode):
     ) -> None:
         super().__init__(path, function, knobs, flags)
         self._is_c = path.suffix == ".c"
-        self._command = split_flags(compiler or "")
+        self._command = split_flags(os.fspath(compiler or ""))
 
     def digest(self) -> str:
-        return digest_of([super().digest(), *(Path(word).name for word in self._command)])
+        named = [Path(word).name for word in self._command[:1]]
+        flags = without_paths(word for word in self._compiler().command if word.startswith("-"))
+        return digest_of([super().digest(), *named, *flags])
 
     def compiler_version(self, target: ResolvedTarget) -> str:
         return self._compiler().version
@@ -119,8 +126,13 @@ class CFunction(CompiledCode):
             raise TargetError(
                 f"{target.device.name} is not in this machine; run on one that has it"
             )
-        source = self.translation_unit(config, self._calling_lines(call))
-        return self.compile(Artifact(source, self._compiler(), (*self.all_flags(config, target),)))
+        flags = self.all_flags(config, target)
+        # As flags, the macros reach any further source files too.
+        macros = [f"-D{name}={text}" for name, text in self.macros(config).items()]
+        run_paths = [f"-Wl,-rpath,{flag[2:]}" for flag in flags if flag.startswith("-L")]
+        return self.compile(
+            self._compiler(), (), self._calling_lines(call), macros + flags + run_paths
+        )
 
     def load(self, binary: Binary, config: Config, call: Call, target: ResolvedTarget) -> Loaded:
         return _LoadedFunction(load_library(binary.image))
@@ -132,20 +144,30 @@ class CFunction(CompiledCode):
 
     def _calling_lines(self, call: Call) -> str:
         arguments = []
-        declared = zip(call.args, self.declarations(len(call.args)), strict=True)
-        for number, (value, declaration) in enumerate(declared):
+        parameters = self.source.parameters(len(call.args))
+        for number, value in enumerate(call.args):
             slot = f"tuner_arguments[{number}]"
+            declaration = self.source.with_typedefs(parameters[number]) if parameters else ""
             if (dtype := scalar_dtype(value)) is not None:
                 arguments.append(f"*({_C_TYPES.get(dtype.name, 'unsigned char')} *){slot}")
-                continue
-            found = array_type(value)
-            element = _C_TYPES.get(found.dtype.name) if found else None
-            if element and not _TAKES_ANY_ARRAY.search(declaration):
+            elif (found := array_type(value)) and (element := _element(found.dtype, declaration)):
                 arguments.append(f"({element} *){slot}")
             else:
                 arguments.append(slot if self._is_c else f"tuner_any{{{slot}}}")
         lines = _C_CALL if self._is_c else _CPP_CALL
         return lines.substitute(call=f"{self.function}({', '.join(arguments)})")
+
+
+def _element(dtype: np.dtype[Any], declaration: str) -> str | None:
+    """Return the type to pass an array as, for the compiler to check. None passes it unchecked."""
+    if _TAKES_ANY_ARRAY.search(declaration):
+        return None
+    if dtype.kind in "iu" and dtype.itemsize == 8 and "long long" in declaration:
+        return "unsigned long long" if dtype.kind == "u" else "long long"
+    is_narrow = dtype.name not in _C_TYPES and dtype.itemsize <= 2  # a bool or a small float
+    if is_narrow and _WIDE_TYPE.search(declaration):
+        return "unsigned char"  # which the compiler refuses
+    return _C_TYPES.get(dtype.name)
 
 
 class _Result(ctypes.Structure):
@@ -168,6 +190,6 @@ class _LoadedFunction(Loaded):
         self._entry(table, pointer)
         if result.kind == _NOTHING:
             return None
-        if result.kind == _INTEGER:
-            return result.integer
+        if result.kind in (_SIGNED, _UNSIGNED):
+            return result.integer % 2**64 if result.kind == _UNSIGNED else result.integer
         return np.float32(result.real) if result.kind == _FLOAT else result.real

@@ -3,10 +3,12 @@
 import base64
 import hashlib
 import inspect
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
+
+from cachetools import LRUCache, cached
 
 from tuner.codegen.artifact import Binary
 from tuner.core.blame import describe_error
@@ -90,29 +92,32 @@ def digest_of(parts: Iterable[str | bytes]) -> str:
 
 def ask(what: str, function: Callable[..., Any], named: Named, *leading: Any) -> Any:
     """Call a user's helper, such as `valid`, with some `leading` values and then the arguments."""
-    args, kwargs = arguments_for(function, named, len(leading))
+    args, kwargs = arguments_for(what, function, named, len(leading))
     try:
         return function(*leading, *args, **kwargs)
     except Exception as error:
         raise InputError(f"{what} raised {describe_error(error)}") from error
 
 
-def arguments_for(function: Callable[..., Any], named: Named, leading: int = 0) -> Call:
+def arguments_for(what: str, function: Callable[..., Any], named: Named, leading: int) -> Call:
     """Return what a user's helper takes after its `leading` parameters.
 
-    One that has a parameter for each argument gets them in order. One with fewer gets those that
-    it names, or else the first ones.
+    One that needs as many as there are arguments gets them in order. Any other gets those it names.
     """
-    parameters = _parameters(function)
+    parameters = list(_kept_signature(function)[1].parameters.values())[leading:]
     keywords = {p.name for p in parameters if p.kind == p.KEYWORD_ONLY and p.name in named}
     others = [name for name in named if name not in keywords]
-    wanted = [p.name for p in parameters[leading:] if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    takes_all = any(p.kind == p.VAR_POSITIONAL for p in parameters)
-    if len(wanted) < len(others) and not takes_all:
-        others = wanted if named.keys() >= set(wanted) else others[: len(wanted)]
-    return Call(tuple(named[name] for name in others), {name: named[name] for name in keywords})
+    plain = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    wanted = [p.name for p in plain if p.default is p.empty or p.name in named]
+    if len(wanted) == len(others) or any(p.kind == p.VAR_POSITIONAL for p in parameters):
+        return Call(tuple(named[name] for name in others), {name: named[name] for name in keywords})
+    if unknown := [name for name in wanted if name not in named]:
+        advice = f"it may take all of ({', '.join(named)}) in order, or some by these names"
+        raise InputError(f"{what} takes {unknown[0]!r}, which is no argument; {advice}")
+    return Call((), {name: named[name] for name in (*wanted, *keywords)})
 
 
-@lru_cache(maxsize=256)
-def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    return list(inspect.signature(function).parameters.values())
+@cached(LRUCache(256), key=id, lock=threading.Lock())
+def _kept_signature(function: Callable[..., Any]) -> tuple[object, inspect.Signature]:
+    """The function is kept with it, so that no other can come to have its `id`."""
+    return function, inspect.signature(function)

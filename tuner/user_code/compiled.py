@@ -4,28 +4,31 @@ import math
 import re
 import shlex
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tuner.codegen.artifact import Artifact, Binary
-from tuner.core.errors import ArrayError, CompileError, InputError, TunerError, suggest
+from tuner.codegen.artifact import Binary, Compiler
+from tuner.core.errors import (
+    ArrayError,
+    CompileError,
+    InputError,
+    TunerError,
+    TunerWarning,
+    suggest,
+)
 from tuner.core.space import Config
 from tuner.core.target import ResolvedTarget
-from tuner.runtime.compilation import compile
 from tuner.templates.knob import Knob
 from tuner.user_code.arrays import array_type
 from tuner.user_code.code import Call, Code, Named, digest_of
-from tuner.user_code.source_files import (
-    Definition,
-    SourceFiles,
-    with_absolute_paths,
-    without_paths,
-)
+from tuner.user_code.source_files import read_sources, with_absolute_paths, without_paths
+from tuner.user_code.source_text import SourceText
 
 CALL_FILE = "the call"
 """What the compiler's messages call the lines that we put after the user's file."""
@@ -37,7 +40,7 @@ _SHOWN_ERRORS = 3
 
 
 class CompiledCode(Code):
-    """A function in a file."""
+    """A function in a file. `source` is what the latest `digest` read."""
 
     is_compiled = True
 
@@ -63,92 +66,91 @@ class CompiledCode(Code):
         chosen = (
             flag for own in self._flag_knobs.values() for each in own.values() for flag in each
         )
-        self.files = SourceFiles(path, (*self.flags, *chosen, *macros))
-        if "\0" in next(iter(self.files.read().values())):
+        self._words = (*self.flags, *chosen, *macros)
+        self.source = SourceText(read_sources(path, self._words), function)
+        if "\0" in next(iter(self.source.texts.values())):
             raise InputError(f"{path} is not text that a compiler reads; save it as UTF-8")
+        for name in knobs:
+            if name not in self._flag_knobs:
+                self._check_macro(name)
 
     def digest(self) -> str:
-        self.__dict__.pop("_definition", None)  # the files may have been edited
-        return digest_of([self.function, *without_paths(self.flags), *self.files.read().values()])
+        if (texts := read_sources(self.path, self._words)) != self.source.texts:
+            self.source = SourceText(texts, self.function)
+        return digest_of([self.function, *without_paths(self.flags), *texts.values()])
 
     def parameters(self) -> list[str]:
-        names = [parameter.name for parameter in self._definition.parameters]
-        return names if all(names) and len(set(names)) == len(names) else []
+        first = self.source.definitions[:1]
+        return self._names(len(first[0].parameters)) if first else []
 
     def place(self) -> str:
-        return self._definition.place
+        return next((definition.place for definition in self.source.definitions), str(self.path))
 
     def name_arguments(self, call: Call) -> Named:
         if call.kwargs:
             keyword = next(iter(call.kwargs))
             raise ArrayError(f"{self.function} takes arguments in order, and no {keyword}=")
-        names = self.parameters()
-        if len(names) != len(call.args):  # the compiler will say whether that is a mistake
-            names = [f"argument_{number}" for number in range(len(call.args))]
-        named = dict(zip(names, call.args, strict=True))
+        named = dict(zip(self._names(len(call.args)), call.args, strict=True))
         for name, value in named.items():
             if problem := self._unfitness(value):
                 raise ArrayError(f"{self.function} cannot take {name}: {problem}")
         return named
 
-    def macros(self, config: Config) -> list[str]:
-        """Return a config's `#define` lines."""
+    def macros(self, config: Config) -> dict[str, str]:
         macros = (name for name in config if name not in self._flag_knobs)
-        return [f"#define {name} {_spell_macro(name, config[name])}" for name in macros]
+        return {name: _spell_macro(name, config[name]) for name in macros}
+
+    def defining_lines(self, config: Config) -> list[str]:
+        return [f"#define {name} {text}" for name, text in self.macros(config).items()]
 
     def all_flags(self, config: Config, target: ResolvedTarget) -> list[str]:
         chosen = (flag for name, own in self._flag_knobs.items() for flag in own[config[name]])
         return [*self.flags, *chosen]
 
-    def translation_unit(self, config: Config, ending: str) -> str:
-        """Return a config's macros, the user's file, and then lines of ours that use the function.
-
-        The digest is there for the code cache, whose key is this text.
-        """
-        lines = [f"/* {self.digest()} */", *self.macros(config), f'#include "{self.path}"']
-        return "\n".join([*lines, f'#line 1 "{CALL_FILE}"', ending])
-
-    def compile(self, artifact: Artifact) -> Binary:
-        began = time.perf_counter()
+    def compile(
+        self, compiler: Compiler, opening: Sequence[str], ending: str, flags: Sequence[str]
+    ) -> Binary:
+        """Compile the user's file, between some `opening` lines and ours that use the function."""
+        lines = [*opening, f'#include "{self.path}"', f'#line 1 "{CALL_FILE}"', ending]
         try:
-            return replace(compile(artifact), seconds=time.perf_counter() - began)
+            return _compile(compiler, "\n".join(lines), tuple(flags), self.digest())
         except CompileError as error:
             raise self._blame(error) from None
 
     def _blame(self, error: CompileError) -> TunerError:
         """Return what to raise for the compiler's errors: they may be the call's own fault."""
         # NVRTC repeats an error of the call for each name that it is asked to mangle.
-        lines = [
-            line for line in dict.fromkeys(error.lines) if not line.startswith("__nv_name_map")
-        ]
+        lines = [line for line in dict.fromkeys(error.lines) if "__nv_name_map" not in line]
         lines = lines or [str(error)]
-        if not self.files.mentions(self.function) and "##" not in "".join(
-            self.files.read().values()
-        ):
-            hint = (
-                f"; {suggest(self.function, names)}"
-                if (names := self.files.function_names())
-                else ""
-            )
+        if not self.source.may_mention():
+            names = self.source.function_names()
+            hint = f"; {suggest(self.function, names)}" if names else ""
             return InputError(f"{self.path} has no function {self.function!r}{hint}")
-        if any(
-            re.search(rf"undefined reference to .{re.escape(self.function)}['(]", s) for s in lines
-        ):
+        undefined = re.compile(rf"undefined reference to .{re.escape(self.function)}['(]")
+        if any(map(undefined.search, lines)):
             return InputError(f"{self.path} declares {self.function!r}, and does not define it")
-        if all(line.startswith(CALL_FILE) for line in lines):
-            problem = re.sub(rf"^{CALL_FILE}.*?error: ", "", lines[0])
-            return ArrayError(f"{self.function} cannot be called so: {problem} ({self.place()})")
-        own = [line for line in lines if not line.startswith(CALL_FILE)]
-        return CompileError("; ".join(own[:_SHOWN_ERRORS]))
+        if own := [line for line in lines if not line.startswith(CALL_FILE)]:
+            return CompileError("; ".join(own[:_SHOWN_ERRORS]))
+        problem = re.sub(rf"^{CALL_FILE}.*?error: ", "", lines[0])
+        return ArrayError(f"{self.function} cannot be called so: {problem} ({self.place()})")
 
-    def declarations(self, count: int) -> list[str]:
-        """Return the text of each of so many parameters; it is empty if that cannot be told."""
-        found = [parameter.declaration for parameter in self._definition.parameters]
-        return found if len(found) == count else [""] * count
+    def _names(self, count: int) -> list[str]:
+        """Where the text does not tell them, the compiler will still say if the count is wrong."""
+        names = [parameter.name for parameter in self.source.parameters(count) or ()]
+        are_known = all(names) and len(set(names)) == count
+        return names if are_known else [f"argument_{number}" for number in range(count)]
 
-    @cached_property
-    def _definition(self) -> Definition:
-        return self.files.definition(self.function) or Definition(str(self.path), [])
+    def _check_macro(self, knob: str) -> None:
+        """A knob that changes nothing would still get a winner."""
+        if self.source.always_defines(knob):
+            advice = f"remove that, or put it inside #ifndef {knob}"
+            raise InputError(f"the source has its own #define of the knob {knob}; {advice}")
+        if knob in self.parameters():
+            raise InputError(f"the knob {knob} is a macro, so no parameter can have its name")
+        is_passed_on = any(knob in word for word in (self.function, *self._words))
+        if not (is_passed_on or self.source.may_mention(knob)):
+            problem = f"{self.path} and its own headers never use the knob {knob}"
+            warnings.warn(problem, TunerWarning, stacklevel=5)
 
     def _unfitness(self, value: Any) -> str | None:
         if found := array_type(value):
@@ -164,6 +166,13 @@ class CompiledCode(Code):
         if isinstance(value, int):
             return f"{value} does not fit in 64 bits"
         return f"C takes arrays, numbers and None, and it is a {type(value).__name__}"
+
+
+@lru_cache(maxsize=128)
+def _compile(compiler: Compiler, source: str, flags: tuple[str, ...], digest: str) -> Binary:
+    """The cache on disk is not used: it would outlive a change to the system's headers."""
+    began = time.perf_counter()
+    return replace(compiler.compile(source, flags), seconds=time.perf_counter() - began)
 
 
 def scalar_dtype(value: Any) -> np.dtype[Any] | None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tuner.codegen.artifact import Artifact, Binary
+from tuner.codegen.artifact import Binary
 from tuner.codegen.nvrtc import include_folders
 from tuner.core.dtypes import UINT8
 from tuner.core.errors import ArrayError, ConfigError, InputError
@@ -82,10 +82,6 @@ class _NamingCompiler(CudaCompiler):
 
     expressions: tuple[str, ...] = ()
 
-    @property
-    def identity(self) -> str:
-        return f"{super().identity}, {self.expressions}"
-
     def compile(self, source: str, flags: Sequence[str]) -> Binary:
         return self.nvrtc().compile(source, self.isa, flags, self.expressions)
 
@@ -103,8 +99,8 @@ class CudaFunction(CompiledCode):
     ) -> None:
         """`geometry` holds `grid`, `block` and `shared`."""
         super().__init__(path, function, knobs, flags)
-        self._geometry = dict(geometry)
-        self._geometry_parts = source_parts(tuple(geometry.values()))
+        self._geometry = {k: tuple(v) if isinstance(v, list) else v for k, v in geometry.items()}
+        self._geometry_parts = source_parts(tuple(self._geometry.items()))
 
     def digest(self) -> str:
         """A config that is launched in another way is another kernel."""
@@ -115,17 +111,19 @@ class CudaFunction(CompiledCode):
 
     def violation(self, config: Config, named: Named, target: ResolvedTarget) -> str | None:
         block = self._geometry["block"]
-        if callable(block) and any(arg is None for arg in arguments_for(block, named, 1).args):
-            return None  # it is known only once there are samples
+        if callable(block):
+            args, kwargs = arguments_for("block", block, named, 1)
+            if any(value is None for value in (*args, *kwargs.values())):
+                return None  # it is known only once there are samples
         return _oversize(self._extents("block", config, named), target)
 
     def build(self, config: Config, call: Call, target: ResolvedTarget) -> Binary:
         probe = f"tuner_probe<decltype(tuner_parameters({self.function}))>"
         compiler = _NamingCompiler(target.device.isa, (self.function, probe))
         # Naming the kernel here gives an error that is known to be the call's.
-        source = self.translation_unit(config, f"{_PROBE}template __global__ void {probe}();\n")
+        ending = f"{_PROBE}template __global__ void {probe}();\n"
         flags = (*self.all_flags(config, target), *(f"-I{folder}" for folder in include_folders()))
-        binary = self.compile(Artifact(source, compiler, flags))
+        binary = self.compile(compiler, self.defining_lines(config), ending, flags)
         self._launch_for(binary, config, call)
         return binary
 

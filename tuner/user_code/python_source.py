@@ -6,22 +6,30 @@ Functions are read as syntax trees, so comments, layout and Python's version do 
 import ast
 import dis
 import functools
-import inspect
 import linecache
-from collections.abc import Iterator
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from enum import Enum
+from importlib import import_module
+from importlib.util import find_spec
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from tuner.core.blame import is_users
 
 # Where Numba, Triton and `functools.wraps` keep the function that they wrap.
 _WRAPPED = ("py_func", "fn", "__wrapped__")
-_CONSTANTS = (bool, int, float, complex, str, bytes, type(None))
+_CONSTANTS = (bool, int, float, complex, str, bytes, type(None), np.generic)
+# Of CuPy's kernels, Triton's constants, and enumerations.
+_DEFINING_ATTRIBUTES = ("code", "operation", "options", "value")
 
 
 def source_parts(value: Any) -> list[str]:
-    return list(_Reader(value).parts(value))
+    return _Reader(value).read(value)
 
 
 def innermost(function: Any) -> Any:
@@ -32,62 +40,115 @@ def innermost(function: Any) -> Any:
 
 
 class _Reader:
-    def __init__(self, root: Any) -> None:
-        self._package = _package(innermost(root))
-        self._seen: dict[int, Any] = {}
+    """It leaves out state, which a call may change: the data in lists, dicts, arrays and objects,
+    whatever the code assigns to, and the compiled functions that it keeps."""
 
-    def parts(self, value: Any) -> Iterator[str]:
+    def __init__(self, root: Any) -> None:
+        # An installed package's kernel is its own code. A builtin, such as a tuple, has no package.
+        own = innermost(root)
+        self._package = _package(own) if isinstance(own, FunctionType) else None
+        self._seen: dict[int, Any] = {}
+        self._codes: set[CodeType] = set()
+        self._assigned: set[str] = set()  # attributes
+        self._held: list[
+            tuple[Any, Any]
+        ] = []  # by containers, objects and classes, with their keys
+
+    def read(self, root: Any) -> list[str]:
+        """What is held comes last, when it is known which of it the code itself puts there."""
+        parts = list(self._parts(root))
+        for key, value in self._held:
+            code = getattr(innermost(value), "__code__", None)
+            if key not in self._assigned and code not in self._codes:
+                parts += self._parts((key, value))
+        return parts
+
+    def _parts(self, value: Any) -> Iterator[str]:
         if isinstance(value, _CONSTANTS):
-            yield repr(value)
-            return
-        if id(value) in self._seen:
-            return
-        self._seen[id(value)] = value
-        for part in self._contents(value):
-            yield from self.parts(part)
+            yield repr(value.item() if isinstance(value, np.generic) else value)
+        elif id(value) not in self._seen:
+            self._seen[id(value)] = value
+            for part in self._contents(value):
+                yield from self._parts(part)
 
     def _contents(self, value: Any) -> Iterator[Any]:
-        """Lists, dicts and arrays are left out: they are state, which a call may change."""
         if isinstance(value, tuple):
             yield from value
+        elif isinstance(value, list | dict):
+            self._hold(value.items() if isinstance(value, dict) else ((None, v) for v in value))
         elif isinstance(value, functools.partial):
             yield from (value.func, value.args, *value.keywords.items())
         elif isinstance(value, MethodType):
-            yield value.__func__
+            yield from (value.__func__, value.__self__)
+        elif isinstance(value, staticmethod | classmethod | property):
+            yield value.fget if isinstance(value, property) else value.__func__
         elif isinstance(value, FunctionType) and self._is_own(value.__globals__):
-            yield _text_of(value.__code__)
-            yield from (value.__defaults__, *(value.__kwdefaults__ or {}).values())
-            yield from self._referents(value)
-        elif isinstance(value, type) and self._is_own(vars(inspect.getmodule(value) or inspect)):
-            yield from (item for item in vars(value).values() if callable(item))
-        elif _package(type(value)) == "cupy":
-            yield from (getattr(value, name, None) for name in ("code", "operation", "options"))
+            yield from self._function(value)
+        elif isinstance(value, type) and self._is_own_class(value):
+            self._held += [(n, v) for n, v in vars(value).items() if n[:2] != "__" or callable(v)]
+            yield from filter(self._is_own_class, value.__bases__)
         elif (inner := _unwrapped(value)) is not None:
             yield from (inner, *sorted(getattr(value, "targetoptions", {}).items()))
-        elif callable(value):
-            name = getattr(value, "__qualname__", None)
-            yield name if isinstance(name, str) else type(value)
+        elif _package(type(value)) in ("cupy", "triton") or isinstance(value, Enum):
+            yield from (getattr(value, name, None) for name in _DEFINING_ATTRIBUTES)
+        elif self._is_own_class(type(value)):
+            self._hold(getattr(value, "__dict__", {}).items())
+            yield type(value)
+        elif callable(value) and isinstance(name := getattr(value, "__name__", None), str):
+            yield name
 
-    def _referents(self, function: FunctionType) -> Iterator[Any]:
-        """Yield the globals and closed-over values that it reads, and does not assign."""
-        steps = [step for code in _nested(function.__code__) for step in dis.get_instructions(code)]
-        names = {s.argval for s in steps if s.opname == "LOAD_GLOBAL"}
-        assigned = {s.argval for s in steps if s.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-        attributes = sorted({s.argval for s in steps if s.opname in ("LOAD_ATTR", "LOAD_METHOD")})
-        found = {name: function.__globals__[name] for name in names & function.__globals__.keys()}
+    def _hold(self, items: Iterable[tuple[Any, Any]]) -> None:
+        self._held += [(k, v) for k, v in items if isinstance(innermost(v), FunctionType)]
+
+    def _function(self, function: FunctionType) -> Iterator[Any]:
+        """Yield its text, its defaults, and what it reads from around it and does not assign."""
+        self._codes.update(codes := list(_nested(function.__code__)))
+        named: dict[str, set[str]] = defaultdict(set)
+        for step in (step for code in codes for step in dis.get_instructions(code)):
+            if isinstance(step.argval, str):
+                named[step.opname].add(step.argval)
+        self._assigned |= named["STORE_ATTR"]
+        yield from (_text_of(function.__code__), function.__defaults__)
+        yield from (function.__kwdefaults__ or {}).values()
+
+        around = function.__globals__
+        owner, _, rest = function.__qualname__.partition(".")
+        owners = {owner} if rest and "<locals>" not in rest else set()  # a method's class
+        found = {name: around[name] for name in (named["LOAD_GLOBAL"] | owners) & around.keys()}
+        found |= {name: self._import(name, around) for name in named["IMPORT_NAME"]}
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
             with suppress(ValueError):  # it is not assigned yet
                 found[name] = cell.cell_contents
-        for name in sorted(found.keys() - assigned):
-            if not isinstance(value := found[name], ModuleType):
+        attributes = sorted(named["LOAD_ATTR"] | named["LOAD_METHOD"] | named["IMPORT_FROM"])
+        values = [
+            found[n] for n in sorted(found.keys() - named["STORE_GLOBAL"] - named["STORE_DEREF"])
+        ]
+        modules: list[ModuleType] = []
+        for value in values:  # which grows by the members of the user's modules
+            if not isinstance(value, ModuleType):
                 yield value
-            elif self._is_own(members := vars(value)):
-                yield from (members[member] for member in attributes if member in members)
+            elif value not in modules and self._is_own(members := vars(value)):
+                modules.append(value)
+                values += [members[name] for name in attributes if name in members]
+
+    def _import(self, name: str, around: dict[str, Any]) -> ModuleType | None:
+        """Return a module that a function imports as it runs, if that is one of the user's."""
+        package, top = around.get("__package__") or "", name.partition(".")[0]
+        with suppress(ImportError, ValueError):
+            if spec := top and find_spec(top):
+                is_own = self._is_own({"__name__": top, "__file__": spec.origin})
+                return import_module(name) if is_own else None
+            return import_module(f".{name}", package) if package else None
+        return None
+
+    def _is_own_class(self, kind: type) -> bool:
+        return self._is_own(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
 
     def _is_own(self, namespace: dict[str, Any]) -> bool:
-        return is_users(namespace) or str(namespace.get("__name__")).split(".")[0] == self._package
+        package = str(namespace.get("__name__")).partition(".")[0]
+        return is_users(namespace) or package == self._package
 
 
 def _unwrapped(value: Any) -> Any:
@@ -121,11 +182,17 @@ def _text_of(code: CodeType) -> str:
             return "\n".join(found)
     return repr(
         [
-            (step.opname, None if isinstance(step.argval, CodeType) else step.argrepr)
+            (step.opname, _spell_operand(step))
             for each in _nested(code)
             for step in dis.get_instructions(each)
         ]
     )
+
+
+def _spell_operand(step: dis.Instruction) -> str:
+    if isinstance(step.argval, frozenset):  # whose order differs from one process to the next
+        return repr(sorted(map(repr, step.argval)))
+    return "" if isinstance(step.argval, CodeType) else step.argrepr
 
 
 def _defines(node: ast.AST, code: CodeType) -> bool:

@@ -9,7 +9,8 @@ from tuner.core.blame import with_place
 from tuner.core.errors import InputError, WorkloadError, suggest
 from tuner.ops.registry import register_kernel_op
 from tuner.ops.user_kernel import PREFIX, RESERVED_FIELDS, KernelOp
-from tuner.templates.registry import register_template
+from tuner.templates.registry import replace_template
+from tuner.templates.transfer import cached_catalog
 from tuner.user_code.declaration import Declaration, Function
 from tuner.user_code.template import sample_field, template_of
 
@@ -42,10 +43,13 @@ def register_kernel(declaration: Declaration, kind: str) -> None:
             raise InputError(with_place(problem, declaration.samples))
     attributes = {"name": PREFIX + declaration.name, "declaration": declaration}
     op: type[KernelOp] = type(
-        declaration.name, (_DeclaredOp,), attributes | {"__module__": __name__}
+        declaration.name,
+        (_DeclaredOp,),
+        attributes | {"__module__": declaration.samples.__module__},
     )
     register_kernel_op(op)
-    register_template(template_of(declaration, kind))
+    replace_template(template_of(declaration, kind))
+    cached_catalog.cache_clear()
 
 
 def _checked(kernel: str, samples: Function, fields: dict[str, Any]) -> dict[str, Any]:

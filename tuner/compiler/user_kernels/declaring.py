@@ -81,7 +81,7 @@ def from_source(
     Each is numbers, or a function of the config and then of the arguments.
     """
     file, checked = Path(path).absolute(), as_knobs({} if knobs is None else knobs)
-    words = split_flags(flags) if isinstance(flags, str) else list(map(os.fspath, flags))
+    words = _as_flags(flags)
     code: Code
     if file.suffix == ".cu":
         if grid is None or block is None:
@@ -113,6 +113,13 @@ def autotune(knobs: Knobs, **options: Unpack[KernelOptions]) -> Callable[[Functi
         return kernel
 
     return decorate
+
+
+def _as_flags(given: Any) -> list[str]:
+    try:
+        return split_flags(given) if isinstance(given, str) else list(map(os.fspath, given or ()))
+    except TypeError:
+        raise InputError(f"flags must be text, or a list of it, not {given!r}") from None
 
 
 def _declare(

@@ -1,6 +1,7 @@
 """Writes a config's macros as a C header, for a build with no Python."""
 
 import shlex
+from pathlib import Path
 
 from tuner.core.errors import InputError, printable
 from tuner.ops.workload import spell
@@ -11,10 +12,13 @@ from tuner.user_code.compiled import CompiledCode
 from tuner.user_code.template import user_template, users_config
 
 
-def header_text(catalog: Catalog, schedule: Schedule) -> str:
+def write_header(path: str, catalog: Catalog, schedule: Schedule) -> None:
     template = user_template(catalog)
     if not template or not isinstance(code := template.declaration.code, CompiledCode):
         raise InputError(f"{catalog.workload} is no kernel in C, C++ or CUDA, so it has no header")
+    if Path(path).resolve() in code.source.texts:
+        advice = "write it under another name, and give that to the compiler with -include"
+        raise InputError(f"{path} is part of the kernel's own source; {advice}")
     config, guard = users_config(schedule.config), f"TUNER_{template.declaration.name.upper()}_H"
     notes = {
         "workload": spell(catalog.workload.identity()),
@@ -24,19 +28,9 @@ def header_text(catalog: Catalog, schedule: Schedule) -> str:
     }
     comment = [f" * {name}: {_inert(text)}".rstrip() for name, text in notes.items()]
     opening = f"/* Written by tuner. Include it before {_inert(code.path.name)}."
-    body = [f"#ifndef {guard}", f"#define {guard}", *code.macros(config), "#endif"]
-    return "\n".join([opening, *comment, " */", *body, ""])
-
-
-def write_header(path: str, catalog: Catalog, schedule: Schedule) -> None:
-    text, template = header_text(catalog, schedule), user_template(catalog)
-    assert template
-    assert isinstance(template.declaration.code, CompiledCode)
-    if template.declaration.code.files.includes(path):
-        advice = "write it under another name, and give that to the compiler with -include"
-        raise InputError(f"{path} is part of the kernel's own source; {advice}")
+    body = [f"#ifndef {guard}", f"#define {guard}", *code.defining_lines(config), "#endif"]
     with writing(path) as file:
-        file.write(text)
+        file.write("\n".join([opening, *comment, " */", *body, ""]))
 
 
 def _inert(text: str) -> str:

@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Hashable
 from dataclasses import replace
-from types import MethodType
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cachetools import LRUCache
@@ -77,7 +77,11 @@ class UserKernel:
         return f"<kernel {self.__name__}, with the knobs {', '.join(self._declaration.knobs)}>"
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+        if instance is None:
+            return self
+        method = partial(self, instance)
+        vars(method).update(tune=partial(self.tune, instance), best=partial(self.best, instance))
+        return method
 
     def __getstate__(self) -> dict[str, Any]:
         """What is loaded stays behind."""
@@ -205,9 +209,10 @@ class UserKernel:
         except CompileError as error:
             if schedule.source != "transferred" or options:
                 raise
+            built = build(catalog.default)
             problem = f"the nearest tuned config of {self.__name__} does not compile: {error}"
             warnings.warn(f"{problem}; using the first", TunerWarning, stacklevel=4)
-            return build(catalog.default)
+            return built
 
     def _schedule(self, catalog: Catalog, call: Call, named: Named, log: LogProtocol) -> Schedule:
         (schedule,) = look_up([catalog], log, strict=False)

@@ -38,6 +38,7 @@ class SampleMemory:
     ) -> None:
         self._samples, self._target = samples, target
         self._on_gpu = [block.is_on_gpu or all_on_gpu for block in samples.blocks]
+        self._written = {n: a for n, a in enumerate(samples.arrays) if a.arguments & set(written)}
         self._starts: list[int] = []
         self.initial: Images = []
         for number, block in enumerate(samples.blocks):
@@ -45,7 +46,7 @@ class SampleMemory:
             is_moved = self._on_gpu[number] and not block.is_on_gpu
             start = _ZONE_BYTES + (0 if is_moved else block.address % _ALIGNMENT)
             end = start + len(block.content)
-            has_zone = any(array.arguments & set(written) for array in own)
+            has_zone = any(array.block == number for array in self._written.values())
             image = np.empty(end + -end % _ALIGNMENT + _ZONE_BYTES * has_zone, np.uint8)
             pattern = poison_bytes(own[0].type.dtype)
             image[:] = np.resize(np.roll(pattern, start), len(image))
@@ -58,12 +59,19 @@ class SampleMemory:
     def call(self) -> Call:
         return self._samples.call(self._array)
 
-    def write(self, images: Images) -> None:
+    def reset(self, prepare: Callable[[int, Array], None] = lambda *_: None) -> None:
+        """Put the samples back. `prepare` may change each `written` array, by its number."""
+        images = list(self.initial)
+        for number, array in self._written.items():
+            if images[array.block] is self.initial[array.block]:
+                images[array.block] = images[array.block].copy()
+            prepare(number, self.view(images, array))
         for block, image in zip(self._blocks, images, strict=True):
             block.write(image)
 
     def read(self) -> Images:
-        return [np.array(block.read()) for block in self._blocks]
+        """The next run may change what this returns."""
+        return [block.read() for block in self._blocks]
 
     def view(self, images: Images, array: SampleArray) -> Array:
         return view_of(images[array.block], self._offset(array), array.type)
@@ -71,11 +79,11 @@ class SampleMemory:
     def address_of(self, array: SampleArray) -> int:
         return self._blocks[array.block].address + self._offset(array)
 
-    def stray_write(self, before: Images, after: Images) -> str | None:
+    def stray_write(self, after: Images) -> str | None:
         """Return the label of an array beside which, or between whose elements, a byte changed."""
         for number, block in enumerate(self._blocks):
             own = [array for array in self._samples.arrays if array.block == number]
-            differs = before[number] != after[number]
+            differs = self.initial[number] != after[number]
             for array in own:
                 shape, strides = (
                     (*array.type.shape, array.type.dtype.itemsize),

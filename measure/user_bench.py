@@ -72,7 +72,7 @@ class UserBench:
         updated = self._oracle.verify(self._runner(self._memory, loaded.bind))
         blocks = {self._samples.arrays[number].block for number in updated}
         steps = [*self._memory.restorers(blocks), *self._cooling]
-        self._memory.write(self._memory.initial)
+        self._memory.reset()
         function: Callable[..., Any] = loaded.bind(self._memory.call())
         if self._stopwatch and self._code.kind == "cuda":
             return partial(self._stopwatch.time, function, steps)

@@ -59,7 +59,7 @@ class UserOracle:
         plain = self._with_results_in_outputs(truth(partial(self._prepare, {}, 0)))
         self._answer = partial(RightAnswer, rtol=check.rtol, atol=check.atol)
         written = (self._changed(plain) | set(self._outputs)) - set(self._scratch)
-        self._arrays = {n: self._answer(plain.arrays[n]) for n in sorted(written)}
+        self._arrays = {n: self._answer(plain.arrays[n].copy()) for n in sorted(written)}
         self._returned = list(map(self._answer, plain.returned))
         if not self._arrays and not self._returned:
             whose = "reference" if check.reference else "first config"

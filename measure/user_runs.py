@@ -22,13 +22,13 @@ class RaisedError(Exception):
 
 
 class Outcome(NamedTuple):
-    arrays: list[Array]  # each of the samples' arrays, afterwards
+    arrays: list[Array]  # each of the samples' arrays, until the next run
     returned: list[Array]
     returned_arguments: set[int]  # the numbers of the samples' arrays that were among those
 
 
 Run = Callable[[Callable[[int, Array], None]], Outcome]
-"""Runs once. The function given may first change each of the samples' arrays, by its number."""
+"""Runs once. The function given may first change each output, by its number in the samples."""
 
 
 def runner(
@@ -37,10 +37,7 @@ def runner(
     """`bind` gives a function that runs on some arguments, and returns once its work is done."""
 
     def run(prepare: Callable[[int, Array], None]) -> Outcome:
-        before = [image.copy() for image in memory.initial]
-        for number, array in enumerate(samples.arrays):
-            prepare(number, memory.view(before, array))
-        memory.write(before)
+        memory.reset(prepare)
         call = memory.call()
         lists = [(v, v.copy()) for v in (*call.args, *call.kwargs.values()) if _is_plain_list(v)]
         values = list(_leaves(call_users(bind(call))))
@@ -48,7 +45,7 @@ def runner(
             problem = "a list among the arguments is changed, and only arrays can be checked"
             raise TuningError(f"{problem} and restored; pass an array")
         after = memory.read()
-        if label := memory.stray_write(before, after):
+        if label := memory.stray_write(after):
             raise WrongResultError(f"the kernel wrote outside {label}")
         places = {address(value) for value in values if array_type(value)}
         return Outcome(

@@ -118,9 +118,10 @@ def library_paths(major: int) -> list[Path]:
 
 
 def include_folders() -> list[Path]:
-    """Where the headers beside NVRTC are, such as `cuda_fp16.h`, if any are installed."""
+    """Where headers such as `cuda_fp16.h` are: beside NVRTC, or in a toolkit."""
     libraries = (path for major in _EXTRAS for path in library_paths(major) if path.is_absolute())
-    folders = (path.parent.with_name("include") for path in libraries)
+    folders = [path.parent.with_name("include") for path in libraries]
+    folders.append(Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "include"))
     return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
 
 

@@ -61,7 +61,7 @@ class TuningLoop:
         self.final_share, self.final_bounds = _FINAL_SHARE, _FINAL_SECONDS
         self._model = model or SharedModel()
         self._search = Search(catalog.space, options.strategy, options.seed, inspect=self._inspect)
-        self._proposer = Proposer(self._search, has_slow_trials=catalog.workload.is_users_kernel)
+        self._proposer = Proposer(self._search, has_defaults=not catalog.workload.is_users_kernel)
         self._measuring = measuring
         self._log = log
         self._report = report

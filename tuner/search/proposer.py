@@ -10,16 +10,18 @@ from tuner.search.drift import Drift, Timing
 from tuner.search.search import Search
 
 _THINKING_SHARE = 0.1  # of the time; past it, each fit of the models must serve more trials
+_THINKING_SECONDS = 0.005  # a trial, which bounds it too where batches start small
 _SMALLEST_BATCH, _LARGEST_BATCH = 4, 128  # the largest is reached only by a large fleet
 
 
 class Proposer:
     """`ready` holds configs that the search has reserved, and that are not yet submitted."""
 
-    def __init__(self, search: Search, has_slow_trials: bool = False) -> None:
-        """If it `has_slow_trials`, the models may be fitted for every one."""
+    def __init__(self, search: Search, has_defaults: bool = True) -> None:
+        """Without defaults to start from, the first trials matter most, and each gets a fit."""
         self.search = search
-        self._smallest_batch = 1 if has_slow_trials else _SMALLEST_BATCH
+        self._smallest_batch = _SMALLEST_BATCH if has_defaults else 1
+        self._most_thinking = math.inf if has_defaults else _THINKING_SECONDS
         self.ready: list[Config] = []
         self.seconds = 0.0  # in the models and their proposals
         self._doubted: list[Trial] = []  # to be measured again, the fastest first
@@ -44,7 +46,8 @@ class Proposer:
             if (trial.latency or 0.0) < (best or math.inf):
                 self._reserve(trial.config)
         if (lacking := count - len(self.ready)) > 0:
-            began, affordable = time.monotonic(), _THINKING_SHARE * trial_seconds
+            began = time.monotonic()
+            affordable = min(_THINKING_SHARE * trial_seconds, self._most_thinking)
             batch = min(self._asking_seconds / (affordable or math.inf), len(self._timings) / 4)
             batch = min(max(batch, self._smallest_batch), _LARGEST_BATCH, most - len(self.ready))
             self.ready += self.search.ask(max(lacking, int(batch)))

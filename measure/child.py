@@ -66,12 +66,8 @@ class Session:
         self.clear()
         while self._kept and sum(map(_kept_bytes, [*self._kept, catalog])) > _KEPT_TENSOR_BYTES:
             del self._kept[next(iter(self._kept))]
-        if kept is None and (template := user_template(catalog)):
-            kept = _Prepared(UserBench(template, cold_cache), warms_up=cold_cache is not True)
-        elif kept is None:
-            oracle, target = Oracle(catalog.workload.fields), catalog.target
-            bench = Bench(oracle, target, stopwatch=_stopwatch(target, cold_cache))
-            kept = _Prepared(bench, warms_up=cold_cache is not True)
+        if kept is None:
+            kept = _Prepared(_bench(catalog, cold_cache), warms_up=cold_cache is not True)
         self._kept[catalog] = kept
         return kept.control is not None
 
@@ -147,6 +143,13 @@ class Session:
     @property
     def _prepared(self) -> _Prepared:
         return self._kept[self._catalog]
+
+
+def _bench(catalog: Catalog, cold_cache: Cold) -> Bench | UserBench:
+    if template := user_template(catalog):
+        return UserBench(template, cold_cache)
+    oracle, target = Oracle(catalog.workload.fields), catalog.target
+    return Bench(oracle, target, stopwatch=_stopwatch(target, cold_cache))
 
 
 def _kept_bytes(catalog: Catalog) -> float:

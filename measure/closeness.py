@@ -1,10 +1,10 @@
 """Compares an array of any dtype with the right one."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
+from tuner.core.dtypes import float_bytes
 from tuner.core.op import Array
 
 # By a number's bytes. Each leaves room for a sum of some thousands of terms in another order.
@@ -62,13 +62,6 @@ def precision_of(actual: Array, right: Array, arguments: Iterable[Array]) -> int
     others = [size for a in (right, *arguments) if (size := float_bytes(a.dtype))]
     own = float_bytes(actual.dtype) or 8
     return own if own in others and own < 4 else max(min(others, default=own), 4)
-
-
-def float_bytes(dtype: np.dtype[Any]) -> int:
-    """Return the size of a float, or of each half of a complex number; 0 for another dtype."""
-    if dtype.kind == "c":
-        return dtype.itemsize // 2
-    return dtype.itemsize if "float" in dtype.name else 0
 
 
 def same_bits(a: Array, b: Array) -> Array:

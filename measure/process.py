@@ -58,9 +58,8 @@ class ChildProcess:
     def __init__(self, watchdog: Watchdog) -> None:
         self._watchdog = watchdog
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed in `close`
-        self._scratch = Path(
-            tempfile.gettempdir(), f"tuner-{uuid.uuid4().hex}"
-        )  # made on first use
+        # The child makes it on first use.
+        self._scratch = Path(tempfile.gettempdir(), f"tuner-{uuid.uuid4().hex}")
         self._process = subprocess.Popen(
             helper_command("tuner.measure.child"),
             stdin=subprocess.PIPE,

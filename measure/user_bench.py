@@ -17,14 +17,11 @@ from tuner.measure.user_runs import Run, call_users, runner
 from tuner.runtime.backend import Timer
 from tuner.runtime.cpu.eviction import evictor
 from tuner.runtime.cuda.gpu import gpu_for
-from tuner.runtime.cuda.stopwatch import CudaStopwatch
+from tuner.runtime.cuda.stopwatch import CudaStopwatch, Work
 from tuner.runtime.cuda.streams import LEGACY_STREAM
 from tuner.user_code.code import Call, Loaded
 from tuner.user_code.declaration import selected
 from tuner.user_code.template import UserTemplate
-
-Step = Callable[[int], None]
-"""Work that comes before each timed call, and is not timed. It takes a GPU's stream."""
 
 _MAX_PREPARED_CALLS = 8  # in a sample, where each needs steps before it
 
@@ -33,7 +30,7 @@ class UserBench:
     """It lives in the measuring process, as a `Bench` does."""
 
     def __init__(self, template: UserTemplate, cold_cache: Cold) -> None:
-        self._template, self._target = template, template.target
+        self._target = template.target
         self._code, self._check = template.declaration.code, template.declaration.check
         self._samples = template.samples
         self._gpu = gpu_for(self._target) if template.kind == "cuda" else None
@@ -45,7 +42,7 @@ class UserBench:
         )
         self._memory = self._new_memory(all_on_gpu=self._code.kind == "cuda")
         self._stopwatch = self._gpu and CudaStopwatch(self._gpu, cold_cache is True)
-        self._cooling: Sequence[Step] = ()
+        self._cooling: Sequence[Work] = ()
         if self._stopwatch:
             self._cooling = self._stopwatch.eviction()
         elif cold_cache is True:
@@ -101,7 +98,7 @@ class UserBench:
             cuda.Context.synchronize()
             return result
 
-    def _time(self, function: Callable[[], Any], steps: Sequence[Step], calls: int) -> float:
+    def _time(self, function: Callable[[], Any], steps: Sequence[Work], calls: int) -> float:
         """Return the seconds a call by the host's clock, which includes the cost of launching."""
         rounds, repeats = (min(calls, _MAX_PREPARED_CALLS), 1) if steps else (1, calls)
 

@@ -6,9 +6,10 @@ from functools import partial
 
 import numpy as np
 
+from tuner.core.dtypes import float_bytes
 from tuner.core.errors import InputError
 from tuner.core.op import Array
-from tuner.measure.closeness import RightAnswer, float_bytes, precision_of, same_bits
+from tuner.measure.closeness import RightAnswer, precision_of, same_bits
 from tuner.measure.oracle import WrongResultError
 from tuner.measure.user_runs import Outcome, RaisedError, Run
 from tuner.runtime.poison import POISONS, poison_bytes
@@ -57,10 +58,10 @@ class UserOracle:
     def _learn(self, truth: Run) -> None:
         check = self._check
         plain = self._with_results_in_outputs(truth(partial(self._prepare, {}, 0)))
-        self._answer = partial(RightAnswer, rtol=check.rtol, atol=check.atol)
+        answer = partial(RightAnswer, rtol=check.rtol, atol=check.atol)
         written = (self._changed(plain) | set(self._outputs)) - set(self._scratch)
-        self._arrays = {n: self._answer(plain.arrays[n].copy()) for n in sorted(written)}
-        self._returned = list(map(self._answer, plain.returned))
+        self._arrays = {n: answer(plain.arrays[n].copy()) for n in sorted(written)}
+        self._returned = list(map(answer, plain.returned))
         if not self._arrays and not self._returned:
             whose = "reference" if check.reference else "first config"
             raise InputError(

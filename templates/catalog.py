@@ -11,6 +11,7 @@ from tuner.core.blame import describe_error, with_place
 from tuner.core.errors import CompileError, ConfigError, TunerError, WorkloadError
 from tuner.core.space import Config, Space, UnionSpace
 from tuner.core.target import ResolvedTarget
+from tuner.ops.user_kernel import not_generated
 from tuner.ops.workload import Workload
 from tuner.templates.knob import Knob
 from tuner.templates.registry import find_templates
@@ -170,7 +171,7 @@ class Catalog:
         """A checked config's kernel. `shapes` is this workload with its batch left unknown."""
         template, op = self.templates[config.template], (shapes or self.workload).fields
         if self.workload.is_users_kernel:
-            raise WorkloadError("op", f"{op.name} is a user's own kernel, so only a call runs it")
+            raise not_generated(op.name)
         if (
             shapes is not None
             and shapes.is_dynamic

@@ -25,12 +25,7 @@ cached_catalog = lru_cache(maxsize=1024)(Catalog)
 def transfer(catalog: Catalog, nearest: Iterable[Record]) -> tuple[Config, Record] | None:
     """A valid config from the nearest record that has one to give, and that record."""
     for record in nearest:
-        if catalog.workload.is_users_kernel:
-            if config := _whole(record, catalog):
-                return config, record
-        elif (origin := catalog_of(record, catalog)) and (
-            config := _adapt(record, origin, catalog)
-        ):
+        if config := _carried(record, catalog):
             return config, record
     return None
 
@@ -41,8 +36,6 @@ def transfer_if_faster(catalog: Catalog, nearest: Iterable[Record]) -> tuple[Con
     That is one from a very near workload on the same device, whose own tuning gained clearly. The
     default of a user's kernel is merely its first config, so there any tuned one is likely to.
     """
-    if catalog.workload.is_users_kernel:
-        return transfer(catalog, nearest)
     found = transfer(catalog, (record for record in nearest if _is_promising(record, catalog)))
     return None if found and catalog.needs_trial(found[0]) else found
 
@@ -65,6 +58,8 @@ def catalog_of(record: Record, like: Catalog, device: Device | None = None) -> C
 
 
 def _is_promising(record: Record, catalog: Catalog) -> bool:
+    if catalog.workload.is_users_kernel:
+        return True
     has_gained = (record.default_latency or 0.0) >= _CLEAR_GAIN * record.latency
     if not has_gained or record.device != catalog.target.device.name:
         return False
@@ -72,6 +67,13 @@ def _is_promising(record: Record, catalog: Catalog) -> bool:
         return False
     threads = abs(math.log2(record.threads / catalog.target.threads))
     return round(distance(catalog.workload, origin.workload) + threads, 6) <= _NEAR
+
+
+def _carried(record: Record, catalog: Catalog) -> Config | None:
+    if catalog.workload.is_users_kernel:
+        return _whole(record, catalog)
+    origin = catalog_of(record, catalog)
+    return _adapt(record, origin, catalog) if origin else None
 
 
 def _whole(record: Record, catalog: Catalog) -> Config | None:

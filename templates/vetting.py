@@ -40,9 +40,8 @@ def vet(claim: Trial | Record, device: Device) -> Objection | None:
     if times and max(times) > _LONGEST_IDLING + workload.fields.flops() / _SLOWEST_FLOPS:
         problem = f"no kernel of this size takes as long as {max(times):.3g} s"
         return Objection("samples", problem, is_false=True)
-    if (
-        workload.is_users_kernel
-    ):  # only those who call it know its knobs, and they check each config
+    # Only those who call a user's kernel know its knobs, and they check each config.
+    if workload.is_users_kernel:
         return None
     try:
         catalog = cached_catalog(workload, target)

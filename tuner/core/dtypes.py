@@ -67,3 +67,10 @@ def as_dtype(given: DTypeLike) -> DType:
     if name not in DTYPES:
         raise InputError(f"the dtype {name!r} is not supported; {suggest(name, DTYPES)}")
     return DTYPES[name]
+
+
+def float_bytes(dtype: np.dtype[Any]) -> int:
+    """Return the size of a float, or of each half of a complex number; 0 for another dtype."""
+    if dtype.kind == "c":
+        return dtype.itemsize // 2
+    return dtype.itemsize if "float" in dtype.name else 0

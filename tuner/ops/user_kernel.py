@@ -57,7 +57,7 @@ class KernelOp(Op):
         return {}
 
     def reference(self, *inputs: Array) -> Array:
-        raise WorkloadError("op", f"{self.name} is a user's own kernel, so only a call runs it")
+        raise not_generated(self.name)
 
     def traits(self) -> dict[str, float]:
         traits = super().traits()
@@ -67,6 +67,11 @@ class KernelOp(Op):
             elif name.startswith("dtypes "):
                 traits[name] = _OTHER_DTYPES
         return traits
+
+
+def not_generated(op: str) -> WorkloadError:
+    """Return the error for asking tuner to generate or compute a user's kernel."""
+    return WorkloadError("op", f"{op} is a user's own kernel, so only a call runs it")
 
 
 @lru_cache(maxsize=1024)

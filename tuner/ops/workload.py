@@ -186,5 +186,10 @@ def _validate(op: type[Op], fields: dict[str, Any]) -> Op:
     field = str(error["loc"][0]) if error["loc"] else "op"
     if error["type"] == "missing":
         raise WorkloadError(field, f"is required by {op.name}")
-    expected = error["msg"].removeprefix("Input ").split(", unable")[0]
-    raise WorkloadError(field, str(cause or f"{expected}, not {error['input']!r}"))
+    raise WorkloadError(field, str(cause or wrong_value(error["msg"], error["input"])))
+
+
+def wrong_value(message: str, value: Any) -> str:
+    """Return pydantic's complaint about a field, in the words of our own."""
+    expected = message.removeprefix("Input ").split(", unable")[0]
+    return f"{expected}, not {value!r}"

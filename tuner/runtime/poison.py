@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tuner.core.dtypes import FLOAT32, DType, as_dtype
+from tuner.core.dtypes import FLOAT32, DType, as_dtype, float_bytes
 from tuner.core.op import Array
 
 POISONS = (0, 1)
@@ -30,9 +30,8 @@ def poison_word(dtype: DType, number: int = 0) -> int:
 
 def poison_bytes(dtype: np.dtype[Any], number: int = 0) -> Array:
     """Return one poisoned element of any dtype that a user's array may have, as bytes."""
-    is_float = dtype.kind == "c" or "float" in dtype.name
-    size = dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
-    word = _FLOAT_WORDS.get(size, _ALL_ONES) if is_float else _INTEGER_WORDS[number]
+    size = float_bytes(dtype)
+    word = _FLOAT_WORDS.get(size, _ALL_ONES) if size else _INTEGER_WORDS[number]
     return np.resize(np.array([word], np.uint32).view(np.uint8), dtype.itemsize)
 
 

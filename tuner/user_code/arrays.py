@@ -17,6 +17,7 @@ from tuner.runtime.arguments import cuda_interface
 from tuner.runtime.cpu.memory import address_of
 from tuner.runtime.cuda.driver import ordinal_of
 from tuner.runtime.cuda.gpu import gpu_number
+from tuner.runtime.strides import byte_span, is_row_major, row_major
 
 LONGEST_LIST = 16
 """Of a longer one, only the length is part of a key."""
@@ -36,16 +37,11 @@ class ArrayType(NamedTuple):
     @property
     def reach(self) -> range:
         """The offsets of its first byte and past its last, from its first element."""
-        if 0 in self.shape:
-            return range(0)
-        steps = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
-        ahead = sum(step for step in steps if step > 0)
-        return range(sum(steps) - ahead, ahead + self.dtype.itemsize)
+        return byte_span(self.shape, self.strides, self.dtype.itemsize)
 
     @property
     def is_contiguous(self) -> bool:
-        axes = zip(self.shape, self.strides, _row_major(self.shape, self.dtype), strict=True)
-        return 0 in self.shape or all(n == 1 or stride == wanted for n, stride, wanted in axes)
+        return 0 in self.shape or is_row_major(self.shape, self.strides, self.dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -90,7 +86,7 @@ def array_type(value: Any) -> ArrayType | None:
         return ArrayType(shape, dtype, strides, "torch", value.is_cuda, False, needs_gradient)
     if interface := cuda_interface("an argument", value):
         shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
-        strides = tuple(interface.get("strides") or _row_major(shape, dtype))
+        strides = tuple(interface.get("strides") or row_major(shape, dtype.itemsize))
         library = type(value).__module__.partition(".")[0]
         return ArrayType(shape, dtype, strides, library, True, interface["data"][1])
     return None
@@ -225,7 +221,3 @@ def _numpy_dtype(name: str) -> np.dtype[Any]:
         return np.dtype(getattr(ml_dtypes, name, name))
     except TypeError:
         raise ArrayError(f"tensors of dtype {name} are not supported") from None
-
-
-def _row_major(shape: tuple[int, ...], dtype: np.dtype[Any]) -> list[int]:
-    return [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

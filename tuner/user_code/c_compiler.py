@@ -13,7 +13,6 @@ from pathlib import Path
 
 from tuner.codegen.artifact import Binary
 from tuner.core.errors import CompileError, TargetError
-from tuner.runtime.cpu.host import host_cpu
 
 SCRATCH_VARIABLE = "TUNER_SCRATCH_DIR"
 """Names a folder that whoever started this process removes, even if it kills the process."""
@@ -26,7 +25,7 @@ _ENVIRONMENT_BYTES = 256  # more than any system's `fenv_t`
 
 @dataclass(frozen=True)
 class CCompiler:
-    """A `Compiler` that gives shared libraries. `command` takes the flags of GCC and Clang."""
+    """It gives shared libraries. `command` takes the flags of GCC and Clang."""
 
     command: tuple[str, ...]
     language: str  # as `-x` names it
@@ -38,11 +37,6 @@ class CCompiler:
             advice = f"install a {language} compiler, or name one in {variable}"
             raise TargetError(f"the compiler {self.command[0]} was not found; {advice}")
         return _version(self.command)
-
-    @property
-    def identity(self) -> str:
-        # `-march=native` means another thing on each machine that shares a home folder.
-        return f"{self.command}, {self.language}, {self.version}, {host_cpu()!r}"
 
     def compile(self, source: str, flags: Sequence[str]) -> Binary:
         with _scratch_folder() as folder:

@@ -82,11 +82,10 @@ class Code(ABC):
         """Load what `build` gave."""
 
 
-def digest_of(parts: Iterable[str | bytes]) -> str:
+def digest_of(parts: Iterable[str]) -> str:
     digest = hashlib.sha256()
     for part in parts:
-        content = part.encode(errors="surrogatepass") if isinstance(part, str) else part
-        digest.update(hashlib.sha256(content).digest())
+        digest.update(hashlib.sha256(part.encode(errors="surrogatepass")).digest())
     return base64.b32encode(digest.digest()).decode().lower()[:_DIGEST_CHARACTERS]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tuner.codegen.artifact import Binary, Compiler
+from tuner.codegen.artifact import Binary
 from tuner.core.errors import (
     ArrayError,
     CompileError,
@@ -24,8 +24,10 @@ from tuner.core.errors import (
 )
 from tuner.core.space import Config
 from tuner.core.target import ResolvedTarget
+from tuner.runtime.cuda.compiler import CudaCompiler
 from tuner.templates.knob import Knob
 from tuner.user_code.arrays import array_type
+from tuner.user_code.c_compiler import CCompiler
 from tuner.user_code.code import Call, Code, Named, digest_of
 from tuner.user_code.source_files import read_sources, with_absolute_paths, without_paths
 from tuner.user_code.source_text import SourceText
@@ -108,7 +110,11 @@ class CompiledCode(Code):
         return [*self.flags, *chosen]
 
     def compile(
-        self, compiler: Compiler, opening: Sequence[str], ending: str, flags: Sequence[str]
+        self,
+        compiler: CCompiler | CudaCompiler,
+        opening: Sequence[str],
+        ending: str,
+        flags: Sequence[str],
     ) -> Binary:
         """Compile the user's file, between some `opening` lines and ours that use the function."""
         lines = [*opening, f'#include "{self.path}"', f'#line 1 "{CALL_FILE}"', ending]
@@ -169,7 +175,9 @@ class CompiledCode(Code):
 
 
 @lru_cache(maxsize=128)
-def _compile(compiler: Compiler, source: str, flags: tuple[str, ...], digest: str) -> Binary:
+def _compile(
+    compiler: CCompiler | CudaCompiler, source: str, flags: tuple[str, ...], digest: str
+) -> Binary:
     """The cache on disk is not used: it would outlive a change to the system's headers."""
     began = time.perf_counter()
     return replace(compiler.compile(source, flags), seconds=time.perf_counter() - began)

@@ -50,9 +50,8 @@ class _Reader:
         self._seen: dict[int, Any] = {}
         self._codes: set[CodeType] = set()
         self._assigned: set[str] = set()  # attributes
-        self._held: list[
-            tuple[Any, Any]
-        ] = []  # by containers, objects and classes, with their keys
+        # What containers, objects and classes hold, with its keys.
+        self._held: list[tuple[Any, Any]] = []
 
     def read(self, root: Any) -> list[str]:
         """What is held comes last, when it is known which of it the code itself puts there."""

@@ -9,6 +9,7 @@ from tuner.core.blame import with_place
 from tuner.core.errors import InputError, WorkloadError, suggest
 from tuner.ops.registry import register_kernel_op
 from tuner.ops.user_kernel import PREFIX, RESERVED_FIELDS, KernelOp
+from tuner.ops.workload import wrong_value
 from tuner.templates.registry import replace_template
 from tuner.templates.transfer import cached_catalog
 from tuner.user_code.declaration import Declaration, Function
@@ -63,6 +64,5 @@ def _checked(kernel: str, samples: Function, fields: dict[str, Any]) -> dict[str
         try:
             checked[name] = sample_field(parameter, value)
         except ValidationError as error:
-            expected = error.errors()[0]["msg"].removeprefix("Input ").split(", unable")[0]
-            raise WorkloadError(name, f"{expected}, not {value!r}") from None
+            raise WorkloadError(name, wrong_value(error.errors()[0]["msg"], value)) from None
     return checked

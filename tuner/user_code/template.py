@@ -13,10 +13,10 @@ from typing import Any, ClassVar
 from pydantic import TypeAdapter
 
 from tuner.codegen.builder import Builder
-from tuner.core.errors import ConfigError, InputError, TuningError
+from tuner.core.errors import ConfigError, TuningError
 from tuner.core.space import Config, Space, config_key
 from tuner.core.target import ResolvedTarget
-from tuner.ops.user_kernel import PREFIX, KernelOp
+from tuner.ops.user_kernel import PREFIX, KernelOp, not_generated
 from tuner.templates.catalog import Catalog
 from tuner.templates.knob import Knob
 from tuner.templates.template import Template
@@ -77,7 +77,7 @@ class UserTemplate(Template[KernelOp]):
         return [Config(template=self.name, **config) for config in distinct.values()][:_BASELINES]
 
     def kernel(self, k: Builder, config: Config) -> None:
-        raise InputError(f"{self.declaration.name} is a user's own kernel, so only a call runs it")
+        raise not_generated(self.op.name)
 
     def fingerprint(self, config: Config) -> str:
         return digest_of([self.op.source, self.check_digest, repr(sorted(config.items()))])

@@ -68,9 +68,8 @@ class UserKernel:
         self._declaration, self._key, self._tune_on_miss = declaration, key, tune_on_miss
         self._declared: dict[str, Any] = {"target": target, "db": db}
         self._latest: dict[str, Any] = {}
-        self._own_keywords = {*declaration.code.parameters(), *declaration.knobs}
-        if declaration.code.is_compiled:  # it takes no keywords
-            self._own_keywords = set(declaration.knobs)
+        # C takes no keywords, whatever its parameters are called.
+        self._own_keywords = () if declaration.code.is_compiled else declaration.code.parameters()
         self._forget()
 
     def __repr__(self) -> str:

@@ -13,6 +13,7 @@ from tuner.core.op import Array
 from tuner.runtime.arguments import check_dtype
 from tuner.runtime.cuda.gpu import Gpu
 from tuner.runtime.cuda.streams import LEGACY_STREAM, copy, synchronize
+from tuner.runtime.strides import byte_span, is_row_major, row_major
 
 ALIGNMENT = 16  # of the widest load
 
@@ -93,7 +94,7 @@ class GpuView:
         shape, (address, is_read_only) = tuple(interface["shape"]), interface["data"]
         if not address and 0 not in shape:
             raise ArrayError(f"{name} has a null address")
-        strides = tuple(interface.get("strides") or _row_major(shape, dtype.itemsize))
+        strides = tuple(interface.get("strides") or row_major(shape, dtype.itemsize))
         return cls(address, shape, dtype, strides, is_read_only, interface.get("stream"))
 
     @property
@@ -103,19 +104,9 @@ class GpuView:
 
     @property
     def is_contiguous(self) -> bool:
-        row_major = _row_major(self.shape, self.dtype.itemsize)
-        axes = zip(self.shape, self.strides, row_major, strict=True)
-        return all(extent == 1 or stride == wanted for extent, stride, wanted in axes)
+        return is_row_major(self.shape, self.strides, self.dtype.itemsize)
 
     @property
     def span(self) -> range:
         """The addresses from its first byte to its last."""
-        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
-        if 0 in self.shape:
-            return range(0)
-        before, after = sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches)
-        return range(self.address + before, self.address + after + self.dtype.itemsize)
-
-
-def _row_major(shape: tuple[int, ...], itemsize: int) -> list[int]:
-    return [itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        return byte_span(self.shape, self.strides, self.dtype.itemsize, self.address)

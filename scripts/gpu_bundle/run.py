@@ -159,12 +159,22 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=5, help="of tuning each layer")
     parser.add_argument("--output", type=Path, default=BUNDLE / "results")
     parser.add_argument("--faults", action="store_true", help="also hang and fault the GPU")
+    parser.add_argument(
+        "--only", action="append", metavar="TEXT", help="just the steps with this in their names"
+    )
     arguments = parser.parse_args()
+    steps = [
+        step
+        for step in checks(arguments.seconds, arguments.faults)
+        if not arguments.only or any(text in step.name for text in arguments.only)
+    ]
+    if not steps:
+        parser.error("--only matches no step's name")
     output, work = arguments.output.resolve(), BUNDLE / "work"
     output.mkdir(parents=True, exist_ok=True)
     run = Run(output, work, arguments.minutes)
     install(run, work)
-    run.all_of(*checks(arguments.seconds, arguments.faults))
+    run.all_of(*steps)
     print(f"wrote {output / 'report.md'}")
     sys.exit(run.has_failed)
 

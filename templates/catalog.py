@@ -72,6 +72,11 @@ class Catalog:
         template = max(trusted, key=lambda template: template.preference())
         return self.default_of(template.name)
 
+    @property
+    def has_good_default(self) -> bool:
+        """Whether the defaults were chosen to be fast. See `Template.has_good_default`."""
+        return all(template.has_good_default for template in self.templates.values())
+
     def default_of(self, template: str) -> Config:
         if template not in self._defaults:
             space, own = self.space, self.templates[template]

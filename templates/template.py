@@ -38,6 +38,9 @@ class Template(ABC, Generic[OpType]):
     needs_trial: ClassVar[bool] = False
     """Whether its configs are served only once they have passed a trial on the device. None is
     then a workload's default, or is transferred from another workload."""
+    has_good_default: ClassVar[bool] = True
+    """Whether its default was chosen to be fast. If not, it is merely the first valid config: the
+    search does not build on it, and a look-up prefers any config that was tuned."""
 
     def __init__(self, op: OpType, target: ResolvedTarget) -> None:
         self.op = op
@@ -63,7 +66,7 @@ class Template(ABC, Generic[OpType]):
         return 0
 
     def knobs(self) -> Mapping[str, Knob]:
-        """With none, there is one kernel and nothing to tune."""
+        """Return the knobs by name. With none, there is one kernel and nothing to tune."""
         return {}
 
     def violation(self, config: Config) -> str | None:

@@ -33,8 +33,8 @@ def transfer(catalog: Catalog, nearest: Iterable[Record]) -> tuple[Config, Recor
 def transfer_if_faster(catalog: Catalog, nearest: Iterable[Record]) -> tuple[Config, Record] | None:
     """As `transfer`, but only a config that is likely to beat the default without being measured.
 
-    That is one from a very near workload on the same device, whose own tuning gained clearly. The
-    default of a user's kernel is merely its first config, so there any tuned one is likely to.
+    That is one from a very near workload on the same device, whose own tuning gained clearly.
+    Where the default is merely the first valid config, any tuned one is likely to.
     """
     found = transfer(catalog, (record for record in nearest if _is_promising(record, catalog)))
     return None if found and catalog.needs_trial(found[0]) else found
@@ -58,7 +58,7 @@ def catalog_of(record: Record, like: Catalog, device: Device | None = None) -> C
 
 
 def _is_promising(record: Record, catalog: Catalog) -> bool:
-    if catalog.workload.is_users_kernel:
+    if not catalog.has_good_default:
         return True
     has_gained = (record.default_latency or 0.0) >= _CLEAR_GAIN * record.latency
     if not has_gained or record.device != catalog.target.device.name:

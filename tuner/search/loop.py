@@ -15,7 +15,7 @@ from tuner.search import memory
 from tuner.search.budget import Budget
 from tuner.search.history import Report
 from tuner.search.proposer import Proposer
-from tuner.search.result import NO_TRIAL, Result, State
+from tuner.search.result import NO_FINAL, NO_TRIAL, Result, State
 from tuner.search.search import Search
 from tuner.search.shared_model import SharedModel
 from tuner.templates.catalog import Catalog
@@ -28,7 +28,6 @@ _CUTOFF = 1.3  # times the best, past which a candidate gets no more samples
 _MAX_INITIAL_FAILURES = 8  # failures with no success
 _MAX_DUPLICATES = 200  # in a row, after which the space is taken to have no other code
 _RECALL_SHARE = 0.5  # of a first stretch, at most, to see which of a plug-in's trials still hold
-_NO_FINAL = "the time limit ran out before its final round"
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class TuningLoop:
         self.final_share, self.final_bounds = _FINAL_SHARE, _FINAL_SECONDS
         self._model = model or SharedModel()
         self._search = Search(catalog.space, options.strategy, options.seed, inspect=self._inspect)
-        self._proposer = Proposer(self._search, has_defaults=not catalog.workload.is_users_kernel)
+        self._proposer = Proposer(self._search, catalog.has_good_default)
         self._measuring = measuring
         self._log = log
         self._report = report
@@ -106,7 +105,7 @@ class TuningLoop:
             has_ended = self.catalog.workload.is_empty or self._stretch(budget, closes, gives_up)
         except OutOfTimeError:
             has_ended = True
-            self.result.note = _NO_FINAL if self.result.best else NO_TRIAL
+            self.result.note = NO_FINAL if self.result.best else NO_TRIAL
         finally:
             self.result.seconds = time.monotonic() - self._started
         self._enter("done" if has_ended else "paused")
@@ -208,9 +207,12 @@ class TuningLoop:
 
     @property
     def _lookahead(self) -> int:
-        """A config that is chosen early learns nothing from the trials before it. That costs most
-        where there is no good default to start from, so there it only keeps the cores busy."""
-        if not self.catalog.workload.is_users_kernel:
+        """How many configs to choose and build before they are measured.
+
+        A config that is chosen early learns nothing from the trials before it. That costs most
+        where there is no good default to start from, so there it only keeps the cores busy.
+        """
+        if self.catalog.has_good_default:
             return self._measurer.lookahead
         return min(self._measurer.lookahead, self.catalog.target.device.cores + 1)
 

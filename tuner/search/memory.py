@@ -62,7 +62,7 @@ def favourites(catalog: Catalog, answer: Answer) -> list[Config]:
         with suppress(ConfigError):
             return [catalog.carry_over(answer.record.config), catalog.default]
     served = transfer_if_faster(catalog, answer.nearest)
-    if served and catalog.workload.is_users_kernel:  # whose default is merely its first config
+    if served and not catalog.has_good_default:
         return [served[0], catalog.default]
     return [catalog.default, served[0]] if served else [catalog.default]
 
@@ -74,9 +74,9 @@ def starts(catalog: Catalog, answer: Answer) -> list[Config]:
 
 
 def defaults(catalog: Catalog) -> list[Config]:
-    """Each template's default, from the most preferred, which gives the workload's own."""
-    if catalog.workload.is_users_kernel:
-        return []  # nobody has vouched for its first config
+    """Return the good defaults for the search to build on: each template's, by preference."""
+    if not catalog.has_good_default:
+        return []
     found = []
     for template in sorted(catalog.templates.values(), key=lambda each: -each.preference()):
         with suppress(ConfigError):  # the search may still find one of its configs that is valid

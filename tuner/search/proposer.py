@@ -17,11 +17,11 @@ _SMALLEST_BATCH, _LARGEST_BATCH = 4, 128  # the largest is reached only by a lar
 class Proposer:
     """`ready` holds configs that the search has reserved, and that are not yet submitted."""
 
-    def __init__(self, search: Search, has_defaults: bool = True) -> None:
+    def __init__(self, search: Search, has_good_default: bool = True) -> None:
         """Without defaults to start from, the first trials matter most, and each gets a fit."""
         self.search = search
-        self._smallest_batch = _SMALLEST_BATCH if has_defaults else 1
-        self._most_thinking = math.inf if has_defaults else _THINKING_SECONDS
+        self._smallest_batch = _SMALLEST_BATCH if has_good_default else 1
+        self._most_thinking = math.inf if has_good_default else _THINKING_SECONDS
         self.ready: list[Config] = []
         self.seconds = 0.0  # in the models and their proposals
         self._doubted: list[Trial] = []  # to be measured again, the fastest first

@@ -49,7 +49,7 @@ def register_kernel(declaration: Declaration, kind: str) -> None:
         attributes | {"__module__": declaration.samples.__module__},
     )
     register_kernel_op(op)
-    replace_template(template_of(declaration, kind))
+    replace_template(template_of(declaration, kind, check_digest=declaration.check.digest()))
     cached_catalog.cache_clear()
 
 

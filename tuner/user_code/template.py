@@ -30,10 +30,12 @@ _BASELINES, _FIRST_BASELINES = 8, 3
 
 
 class UserTemplate(Template[KernelOp]):
-    """Each kernel has a subclass, from `template_of`."""
+    """The base of users' kernels' templates. `template_of` makes a subclass for each kernel."""
 
+    has_good_default = False
     declaration: ClassVar[Declaration]
     check_digest: ClassVar[str]
+    """The `Check.digest` of the declaration. Only a template that is to be measured has one."""
     arguments: ClassVar[Named | None] = None
     """Those of the call that is tuned or looked up, without their arrays' values."""
     samples_file: ClassVar[Path | None] = None
@@ -137,11 +139,10 @@ class UserTemplate(Template[KernelOp]):
 
 
 def template_of(declaration: Declaration, kind: str, **more: Any) -> type[UserTemplate]:
-    """`more` holds the class's other attributes."""
+    """Return a template class for a kernel. `more` holds the class's other attributes."""
     name = PREFIX + declaration.name
     attributes = {"name": name, "ops": (name,), "kind": kind, "declaration": declaration}
-    attributes |= {"check_digest": declaration.check.digest(), "__module__": __name__}
-    return type(declaration.name, (UserTemplate,), attributes | more)
+    return type(declaration.name, (UserTemplate,), {**attributes, "__module__": __name__, **more})
 
 
 def user_template(catalog: Catalog) -> UserTemplate | None:

@@ -32,13 +32,14 @@ def tune_call(
     *,
     trials: int | None = None,
     time_limit: float | None = None,
-    seed: int = 0,
-    strategy: str = "xgboost",
+    seed: int = Options.seed,
+    strategy: str = Options.strategy,
     timeout: float | None = None,
     cold_cache: bool = False,
-    remeasure: bool = False,
+    remeasure: bool = Options.remeasure,
     progress: Progress | None = None,
 ) -> Result:
+    """Tune a user's kernel on one call's arguments. The options are those of `tuner.tune`."""
     budget, template = Budget.starting_now(trials, time_limit), user_template(catalog)
     assert template
     if timeout is not None:
@@ -75,7 +76,10 @@ def _try_to_build(template: UserTemplate, catalog: Catalog, call: Call) -> None:
 
 
 def _with_samples(template: UserTemplate, samples: Samples, folder: Path) -> type[UserTemplate]:
-    """The template goes with every order to build, so whatever may be large is left in files."""
+    """Return the template to measure, whose samples and reference are in files in `folder`.
+
+    The template is pickled with every order to build, so it must hold nothing large.
+    """
     declaration = template.declaration
     (folder / "samples").write_bytes(pickle.dumps(samples))
     if reference := declaration.check.reference:
@@ -85,7 +89,7 @@ def _with_samples(template: UserTemplate, samples: Samples, folder: Path) -> typ
     return template_of(
         replace(declaration, samples=None),
         template.kind,
-        check_digest=template.check_digest,
+        check_digest=template.declaration.check.digest(),
         arguments=template.arguments,
         samples_file=folder / "samples",
     )

@@ -24,10 +24,10 @@ from tuner.templates.cpu.blocking import (
     balance,
     block_sizes,
     parallel_blocks,
-    too_many_registers,
 )
 from tuner.templates.cpu.low_precision.block_panels import BlockPanels
 from tuner.templates.cpu.low_precision.chunks import ByteChunks, FloatChunks
+from tuner.templates.cpu.low_precision.tiles import split_knobs, tile_violation
 from tuner.templates.epilogue import store_result
 from tuner.templates.knob import Knob
 from tuner.templates.sizes import at_most, count, even_size, filled, planned, round_up
@@ -75,21 +75,11 @@ class CpuDenseBlocks(Template[Dense]):
                 block_sizes(m, threads, least=4),
                 default=at_most(min(room, 128, count(m, threads) if splits_rows else m)),
             ),
-            "column_block": Knob(
-                "outputs in a block",
-                block_sizes(n, threads, least=32),
-                default=at_most(n if splits_rows else count(n, threads)),
-            ),
-            "split": Knob(
-                "the outer loop over blocks, which threads divide",
-                ["rows", "columns"],
-                default="rows" if splits_rows else "columns",
-            ),
+            **split_knobs(n, threads, splits_rows),
         }
 
     def violation(self, config: Config) -> str | None:
-        needed = config.rows * config.vectors + min(config.rows, config.vectors) + 2
-        return too_many_registers(needed, self.device)
+        return tile_violation(config.rows, config.vectors, self.device)
 
     def features(self, config: Config) -> Mapping[str, float]:
         m, n, width = planned(self.op.m), self.op.n, config.vectors * self.device.lanes

@@ -25,7 +25,12 @@ from tuner.ops.low_precision import BYTES, LowPrecisionOp
 from tuner.templates.cpu.blocking import Blocks, balance, block_sizes, cache_use, parallel_blocks
 from tuner.templates.cpu.low_precision.inputs import Inputs
 from tuner.templates.cpu.low_precision.results import Results
-from tuner.templates.cpu.low_precision.tiles import add_products, new_tile, tile_violation
+from tuner.templates.cpu.low_precision.tiles import (
+    add_products,
+    new_tile,
+    split_knobs,
+    tile_violation,
+)
 from tuner.templates.cpu.low_precision.wide_pairs import WidePairs
 from tuner.templates.cpu.low_precision.words import Arithmetic, Panels
 from tuner.templates.cpu.streaming import product
@@ -88,16 +93,7 @@ class CpuWordProduct(Template[LowPrecisionOp]):
                 [b for b in block_sizes(m, threads, least=6) if b <= max(8 * room, 6)] or [6],
                 default=at_most(min(room, 200, count(m, threads) if splits_rows else m)),
             ),
-            "column_block": Knob(
-                "outputs in a block",
-                block_sizes(n, threads, least=32),
-                default=at_most(n if splits_rows else count(n, threads)),
-            ),
-            "split": Knob(
-                "the outer loop over blocks, which threads divide",
-                ["rows", "columns"],
-                default="rows" if splits_rows else "columns",
-            ),
+            **split_knobs(n, threads, splits_rows),
         }
 
     def violation(self, config: Config) -> str | None:

@@ -5,13 +5,34 @@ from collections.abc import Sequence
 from tuner.codegen.builder import Builder, Tile
 from tuner.codegen.expressions import Expr
 from tuner.core.device import Device
-from tuner.templates.cpu.blocking import too_many_registers
+from tuner.templates.cpu.blocking import block_sizes, too_many_registers
 from tuner.templates.cpu.low_precision.results import Results
 from tuner.templates.cpu.low_precision.words import Arithmetic
+from tuner.templates.knob import Knob
+from tuner.templates.sizes import at_most, count
+
+
+def split_knobs(
+    outputs: int, threads: int, splits_rows: bool, rows: str = "rows"
+) -> dict[str, Knob]:
+    """Return the knobs `column_block` and `split`. `rows` is what the template calls its rows."""
+    return {
+        "column_block": Knob(
+            "outputs in a block",
+            block_sizes(outputs, threads, least=32),
+            default=at_most(outputs if splits_rows else count(outputs, threads)),
+        ),
+        "split": Knob(
+            "the outer loop over blocks, which threads divide",
+            [rows, "columns"],
+            default=rows if splits_rows else "columns",
+        ),
+    }
 
 
 def tile_violation(rows: int, vectors: int, device: Device) -> str | None:
-    """A product may need a register of its own, on its way to the sum."""
+    """Return why a tile does not fit in the registers, if it does not."""
+    # A product may need a register of its own, on its way to the sum.
     return too_many_registers(rows * vectors + min(rows, vectors) + 2, device)
 
 

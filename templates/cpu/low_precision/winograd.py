@@ -34,7 +34,7 @@ from tuner.templates.cpu.blocking import (
 )
 from tuner.templates.cpu.low_precision.inputs import Inputs, pieces
 from tuner.templates.cpu.low_precision.results import Results
-from tuner.templates.cpu.low_precision.tiles import add_products, tile_violation
+from tuner.templates.cpu.low_precision.tiles import add_products, split_knobs, tile_violation
 from tuner.templates.cpu.low_precision.words import IN_16_BITS, Arithmetic, Panels
 from tuner.templates.knob import Knob
 from tuner.templates.sizes import at_most, count, even_size, filled, planned, round_up
@@ -96,16 +96,7 @@ class CpuWordWinograd(Template[GroupConv2d]):
                 [size for size in block_sizes(m, threads, least=4) if size <= most],
                 default=at_most(min(usual, count(m, threads) if splits_patches else m)),
             ),
-            "column_block": Knob(
-                "outputs in a block",
-                block_sizes(n, threads, least=32),
-                default=at_most(n if splits_patches else count(n, threads)),
-            ),
-            "split": Knob(
-                "the outer loop over blocks, which threads divide",
-                ["patches", "columns"],
-                default="patches" if splits_patches else "columns",
-            ),
+            **split_knobs(n, threads, splits_patches, rows="patches"),
         }
 
     def violation(self, config: Config) -> str | None:

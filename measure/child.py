@@ -106,13 +106,16 @@ class Session:
         self._prepared.best_control = self.turn(candidate)
 
     def turn(self, candidate: int) -> float:
-        return _turn(*self._loaded[candidate])
+        """Take one sample of a candidate that has run before, in turn with other kernels."""
+        timer, calls = self._loaded[candidate]
+        timer(max(calls // 4, 1))  # refills the caches that another kernel used
+        return timer(calls)
 
     def samples(self, candidate: int, cutoff: float | None) -> tuple[list[float], bool, Any]:
         """Time a trial. Return its samples, whether they were cut short for being over `cutoff`,
         and the control's time."""
         prepared, (timer, calls) = self._prepared, self._loaded[candidate]
-        samples = [_warm_sample(timer, calls) if prepared.warms_up else timer(calls)]
+        samples = [_first_sample(timer, calls) if prepared.warms_up else timer(calls)]
         if cutoff is not None and samples[0] > _CERTAIN_LOSS_RATIO * cutoff:
             return samples, True, None
         if cutoff is not None and samples[0] > cutoff:
@@ -162,7 +165,7 @@ def _stopwatch(target: ResolvedTarget, cold_cache: Cold) -> Stopwatch[Any]:
     return backend_of(target.device).stopwatch(target, cold_cache)
 
 
-def _warm_sample(timer: Timer, calls: int) -> float:
+def _first_sample(timer: Timer, calls: int) -> float:
     """Take a new kernel's first sample. Building and checking it have emptied the caches, and until
     several calls have refilled them it may take twice its time, and would be cut short for that."""
     sample, spent = timer(calls), 0.0
@@ -171,12 +174,6 @@ def _warm_sample(timer: Timer, calls: int) -> float:
             break
         sample = timer(calls)
     return sample
-
-
-def _turn(timer: Timer, calls: int) -> float:
-    """Take one sample, after a warm-up that refills the caches that another kernel used."""
-    timer(max(calls // 4, 1))
-    return timer(calls)
 
 
 def answer(session: Session, request: dict[str, Any]) -> dict[str, Any]:

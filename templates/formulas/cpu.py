@@ -79,7 +79,7 @@ class CpuFormula(FormulaTemplate):
         knobs = {
             "vector": knob("the axis that vectors run along", _vector_name),
             "columns": knob("vectors across the register tile", lambda tile: tile.columns),
-            "down": knob("the axis of the tile's rows", lambda tile: _name(stage, tile.row_axis)),
+            "down": knob("the axis of the tile's rows", lambda tile: _name(tile.row_axis)),
             "rows": knob("rows of the register tile", lambda tile: tile.rows),
             "height": Knob("tiles down a block", blocks, default=at_most(height)),
             "width": Knob("tiles across a block", blocks, default=at_most(width)),
@@ -149,7 +149,7 @@ class CpuFormula(FormulaTemplate):
 
     def _schedule(self, stage: Stage, config: Config) -> Schedule:
         own = settings(config, stage)
-        axes = {_name(stage, axis): axis for axis in stage.axes}
+        axes = {_name(axis): axis for axis in stage.axes}
         vector = axes.get(own.get("vector", ""))
         column_axis = vector or (stage.axes[-1] if stage.axes and own else None)
         row_axis = axes.get(own.get("down", ""))
@@ -243,11 +243,11 @@ def _length(axis: Axis | None) -> int:
     return max(axis.extent, 1) if isinstance(axis.extent, int) else 1 << 30
 
 
-def _name(stage: Stage, axis: Axis | None) -> str:
+def _name(axis: Axis | None) -> str:
     if axis is None:
         return "none"
     return f"{axis.name}_" if axis.name in (_ALONG_THE_SUM, "none") else axis.name
 
 
 def _vector_name(tile: Tile) -> str:
-    return _name(tile.stage, tile.column_axis) if tile.lanes > 1 else _ALONG_THE_SUM
+    return _name(tile.column_axis) if tile.lanes > 1 else _ALONG_THE_SUM

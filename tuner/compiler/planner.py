@@ -61,6 +61,7 @@ class Planner(Generic[CallType]):
         # One lasts as long as a plan that was made from it.
         self._specialised: WeakValueDictionary[str, Specialisation] = WeakValueDictionary()
         self._for_any_image: dict[Node, list[NodeKernel]] = {}
+        # Holding the first keeps it in `_specialised`.
         self._first, self.report = self._build_typical(model_inputs.typical())
 
     @delaying_forks()

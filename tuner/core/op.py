@@ -16,12 +16,12 @@ from tuner.core.tracing import holds_traced_size
 
 Array = NDArray[Any]
 
-_EPSILON = float(np.finfo(np.float32).eps)
+EPSILON = float(np.finfo(np.float32).eps)
 # Past this many terms rounding could hide a dropped one, so test data is made to sum exactly.
 _LONGEST_INEXACT_SUM = 2**16
 DRIFT = 2.5e-4
 """The relative error that a sum of terms of one sign may have."""
-# Each addition may be off by half of _EPSILON, so no shorter sum can drift that far.
+# Each addition may be off by half of EPSILON, so no shorter sum can drift that far.
 _LONGEST_STEADY_SUM = 2**13
 _LEVEL = 0.7  # no power of two, so that every addition rounds
 
@@ -188,8 +188,8 @@ class Op(BaseModel):
 
         Rounding errors and partial sums each grow as the root of the number of terms.
         """
-        summation = 4 * _EPSILON * min(self.terms(), _LONGEST_INEXACT_SUM) * self.term_scale()
-        return np.asarray(summation + 16 * _EPSILON * np.abs(expected))
+        summation = 4 * EPSILON * min(self.terms(), _LONGEST_INEXACT_SUM) * self.term_scale()
+        return np.asarray(summation + 16 * EPSILON * np.abs(expected))
 
     def expected(self, *inputs: Array) -> tuple[Array, ...]:
         """The reference's outputs, computed with floats in float64 and integers in int64."""

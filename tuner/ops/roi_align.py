@@ -10,13 +10,12 @@ from pydantic import Field
 from tuner.core.dtypes import DType
 from tuner.core.errors import ArrayError
 from tuner.core.fields import Dims, Pair, one_of
-from tuner.core.op import Array
+from tuner.core.op import EPSILON, Array
 from tuner.core.tensor_type import TensorType
 from tuner.ops.registry import register_op
 from tuner.ops.shaped import ManyInputOp
 
 MOST_SAMPLES = 2**16  # along one side of a cell
-_EPSILON = float(np.finfo(np.float32).eps)
 
 
 @register_op
@@ -67,7 +66,7 @@ class RoiAlign(ManyInputOp):
 
     def tolerance(self, expected: Array) -> Array:
         # A sample's place is rounded too.
-        return np.asarray(super().tolerance(expected) + 8 * _EPSILON * sum(self.shapes[0][2:]))
+        return np.asarray(super().tolerance(expected) + 8 * EPSILON * sum(self.shapes[0][2:]))
 
     def _check_boxes(self, x: Array, boxes: Array, images: Array | None = None) -> None:
         if images is not None and not np.isin(images, range(len(x))).all():

@@ -12,9 +12,9 @@ import numpy as np
 
 from tuner.core.dtypes import DTYPES, DType
 from tuner.core.fields import known
-from tuner.core.op import Array
+from tuner.core.op import EPSILON, Array
 from tuner.ops.formulas.indices import Axis, Linear, Picked, Quotient, Remainder
-from tuner.ops.formulas.rounding import EPSILON, Estimate, estimate_of
+from tuner.ops.formulas.rounding import Estimate, estimate_of
 from tuner.ops.formulas.terms import Apply, Constant, Formula, Position, Read, Reduce, Source, Term
 
 _ANY_NUMBER = float(np.finfo(np.float32).max)  # as a tolerance

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tuner.core.dtypes import BOOL, FLOAT32, DType
-from tuner.core.op import Array
+from tuner.core.op import EPSILON, Array
 from tuner.ops.activations import ACTIVATIONS
 
-EPSILON = float(np.finfo(np.float32).eps)
 _LARGEST, _SMALLEST = float(np.finfo(np.float32).max), float(np.finfo(np.float32).tiny)
 _HALF_STEPS = {"float16": (2.0**-10, 2.0**-24), "bfloat16": (2.0**-7, 0.0)}  # relative, least
 

@@ -11,7 +11,10 @@ from tuner.user_code.template import user_template
 
 
 class Baselines:
-    """It is the first that compiles and runs soundly. Any other workload has none."""
+    """Chooses the config that stands in for a missing reference: the first that runs soundly.
+
+    Only a user's kernel can have one.
+    """
 
     def __init__(self, catalog: Catalog) -> None:
         template = user_template(catalog)
@@ -31,7 +34,10 @@ class Baselines:
         self._failures[config_key(self._untried.pop(0))] = error
 
     def failure_of(self, config: Config) -> CandidateError | None:
-        """If all have failed, no config can be checked, and the first one's cause is theirs too."""
+        """Return the error that a config gets from the search for a baseline, if any.
+
+        If all have failed, no config can be checked, and the first one's cause is theirs too.
+        """
         if error := self._failures.get(config_key(config)):
             return error
         if self._failures and not self._untried:

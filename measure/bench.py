@@ -16,7 +16,9 @@ from tuner.runtime.poison import POISONS
 
 
 class Bench:
-    """It lives in the measuring process. With `cold_cache`, each timed call finds caches empty.
+    """Verifies and times one workload's kernels, in the measuring process.
+
+    With `cold_cache`, each timed call finds the caches empty.
 
     Workloads may share a `stopwatch`, which holds as much memory as the caches do.
     """

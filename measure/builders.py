@@ -171,7 +171,10 @@ class Builders:
 
 
 def _start() -> _Helper:
-    """It gets no orders until it has answered a first request, so nothing waits for its imports."""
+    """Start a helper process.
+
+    It gets no orders until it has answered a first request, so nothing waits for its imports.
+    """
     process = ChildProcess(Watchdog())
     process.request("clear")
     return _Helper(process)

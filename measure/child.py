@@ -49,7 +49,7 @@ class _Prepared:
 
 
 class Session:
-    """Each public method is a request."""
+    """The state of the measuring process. Each public method answers a request."""
 
     def __init__(self) -> None:
         self._kept: dict[Catalog, _Prepared] = {}  # the one that was used last comes last

@@ -10,7 +10,9 @@ _LEAST_SECONDS, _LEAST_JIT_SECONDS, _SLOWEST_RATIO = 2, 10, 20
 
 
 class Limits:
-    """`timeout` is the user's own limit. Without one, the limit grows with the work.
+    """Gives the time limits for building and running a candidate.
+
+    `timeout` is the user's own limit. Without one, the limit grows with the work.
 
     The work of a user's kernel is unknown, so there it grows with what sound configs have taken.
     """

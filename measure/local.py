@@ -32,7 +32,10 @@ _FINAL_TURNS = range(3, 50)
 
 
 class LocalMeasurer:
-    """`timeout` is the seconds that one candidate may take; by default it grows with the work."""
+    """The `Measurer` for this machine.
+
+    `timeout` is the seconds that one candidate may take; by default it grows with the work.
+    """
 
     logs_trials = False
     lookahead = 6

@@ -10,7 +10,9 @@ from tuner.templates.catalog import Catalog
 
 
 class Measurer(Protocol):
-    """It works on one workload at a time: `compare` ends that, and drops what is pending.
+    """Builds, verifies and times the configs that the tuning loop submits.
+
+    It works on one workload at a time: `compare` ends that, and drops what is pending.
 
     Any call that waits may raise `StoppedError` or `OutOfTimeError`, from the measurer's watchdog.
     """

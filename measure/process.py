@@ -50,7 +50,9 @@ def timed_out(seconds: float) -> CandidateError:
 
 
 class ChildProcess:
-    """On Linux the child also dies with the thread that made it, so use it from that thread.
+    """Starts a measuring process, and sends it requests.
+
+    On Linux the child also dies with the thread that made it, so use it from that thread.
 
     The `watchdog` may end any call by raising. The child is then still at work, so close it.
     """

@@ -70,7 +70,10 @@ def send(app: Celery, task: Task, device: str, celery_id: str) -> None:
 
 
 def celery_app(broker: str, ca_file: str | None = None) -> Celery:
-    """With amqps, the broker's certificate must be from `ca_file`, or a public authority."""
+    """Return the Celery application for a broker's URL.
+
+    With amqps, the broker's certificate must be from `ca_file`, or a public authority.
+    """
     try:
         address = urlsplit(broker)
         is_valid = address.scheme in ("amqp", "amqps") and address.hostname and address.port != 0

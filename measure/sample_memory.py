@@ -26,7 +26,9 @@ Images = list[Array]
 
 
 class SampleMemory:
-    """Each block is `| poison | the user's bytes | poison |`, aligned as the user's own was.
+    """Holds the sample arrays between guard zones.
+
+    Each block is `| poison | the user's bytes | poison |`, aligned as the user's own was.
 
     On the host, only a block that holds one of the `written` arguments has a whole zone after it.
     The others end within a vector of a page that cannot be read. With `all_on_gpu`, the host's

@@ -86,7 +86,10 @@ class Supervisor:
         return build
 
     def load(self, child: ChildProcess, build: Build) -> int:
-        """In a session: verify a kernel and return its number, or raise `CandidateError`."""
+        """Verify a kernel and return its number, or raise `CandidateError`.
+
+        Call it inside `session`.
+        """
         if build.error:
             raise build.error
         self._candidates += 1
@@ -127,7 +130,10 @@ class Supervisor:
         self.builders.work()
 
     def _compute_reference(self, catalog: Catalog) -> None:
-        """That may take minutes, so the child is paused between turns, for others to measure."""
+        """Have the child compute a workload's reference.
+
+        That may take minutes, so the child is paused between turns, for others to measure.
+        """
         self._prepared = None
         limit = 60 + 10 * expected_limit(catalog)
         try:
@@ -187,7 +193,10 @@ class Supervisor:
 
 
 def _build_in(child: ChildProcess, order: dict[str, Any], limit: float) -> Build:
-    """Raises `CandidateError` only if the template hangs, or takes the child down."""
+    """Build a config in the measuring child.
+
+    It raises `CandidateError` only if the template hangs, or kills the child.
+    """
     try:
         return Build(**child.call("build", limit, **order))
     except CandidateError as error:

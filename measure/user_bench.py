@@ -27,7 +27,7 @@ _MAX_PREPARED_CALLS = 8  # in a sample, where each needs steps before it
 
 
 class UserBench:
-    """It lives in the measuring process, as a `Bench` does."""
+    """Takes the place of `Bench` in the measuring process, for a user's kernel."""
 
     def __init__(self, template: UserTemplate, cold_cache: Cold) -> None:
         self._target = template.target

@@ -34,7 +34,10 @@ Run = Callable[[Callable[[int, Array], None]], Outcome]
 def runner(
     samples: Samples, memory: SampleMemory, bind: Callable[[Call], Callable[[], Any]]
 ) -> Run:
-    """`bind` gives a function that runs on some arguments, and returns once its work is done."""
+    """Return a function that resets the samples, runs on them once, and gives the outcome.
+
+    `bind` gives a function that runs on some arguments, and returns once its work is done.
+    """
 
     def run(prepare: Callable[[int, Array], None]) -> Outcome:
         memory.reset(prepare)

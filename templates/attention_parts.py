@@ -87,7 +87,7 @@ class Operands:
         return k.let(start, "first_key"), k.let(stop, "last_key")
 
     def position(self, b: Index, query: Index) -> Index:
-        """Of a query among the keys. It may be negative."""
+        """Return a query's position among the keys, which may be negative."""
         if self._op.starts:
             return query + e.clamp_index(self._k["starts"][b], self.sizes.keys + 1)
         return query + (self._length(b) - self.sizes.queries if self._op.align == "end" else 0)

@@ -27,7 +27,7 @@ class Catalog:
 
     @classmethod
     def if_any(cls, workload: Workload, target: ResolvedTarget) -> "Catalog | None":
-        """None where no template can compute the workload."""
+        """Return the catalog, or None if no template can compute the workload."""
         with suppress(WorkloadError):
             return cls(workload, target)
         return None
@@ -56,7 +56,7 @@ class Catalog:
 
     @cached_property
     def knobs(self) -> Mapping[str, Mapping[str, Knob]]:
-        """Each template's, by its name."""
+        """Each template's knobs, by the template's name."""
         return {name: template.knobs() for name, template in self.templates.items()}
 
     @cached_property
@@ -125,7 +125,7 @@ class Catalog:
         return self.restore({"template": template})
 
     def _knobs_of(self, config: Mapping[str, Any]) -> Mapping[str, Knob]:
-        """Empty for anything that names no template here; the space says what is wrong with it."""
+        """Return the knobs of a config's template, or none if it names no template here."""
         template = config.get("template") if isinstance(config, Mapping) else None
         return self.knobs.get(template, {}) if isinstance(template, str) else {}
 

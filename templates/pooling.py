@@ -47,7 +47,10 @@ class PoolTemplate(Template[AdaptivePool]):
     any_size = True
 
     def axes(self, merge: bool = False) -> list[Axis]:
-        """With `merge`, innermost axes that are pooled whole join the one before them."""
+        """Return the three spatial axes, padded with axes of one element.
+
+        With `merge`, innermost axes that are pooled whole join the one before them.
+        """
         axes = list(map(Axis, self.op.in_size, self.op.output_size))
         while merge and len(axes) > 1 and axes[-1].windows == 1:
             whole = axes.pop()
@@ -65,7 +68,7 @@ class PoolTemplate(Template[AdaptivePool]):
         return maximum(total, value) if self.is_max else total + value
 
     def summing(self, k: Builder, totals: Iterable[Var], share: int) -> Sum:
-        """For the loops over a window. A maximum is exact however long it is."""
+        """Return the `Sum` for the loops over a window. A maximum is exact, and needs no blocks."""
         return Sum(k, [] if self.is_max else totals, self.op.terms(), ADDENDS, share)
 
     def finish(self, k: Builder, total: Expr, elements: Index) -> Expr:

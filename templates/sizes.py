@@ -27,7 +27,7 @@ def even_sizes(extent: int, candidates: Iterable[int]) -> list[int]:
 
 
 def powers_of_two(least: int, most: int) -> list[int]:
-    """Those from `least`, itself a power of two, up to the first that reaches `most`."""
+    """Return the powers of two from `least`, itself one, up to the first that reaches `most`."""
     sizes = [least]
     while sizes[-1] < most:
         sizes.append(2 * sizes[-1])

@@ -27,7 +27,10 @@ class Objection(NamedTuple):
 
 
 def vet(claim: Trial | Record, device: Device) -> Objection | None:
-    """None if the templates here could have given this outcome, or if its op is unknown here."""
+    """Return an objection to a claimed outcome, if the templates here could not have given it.
+
+    A claim about an op that is unknown here gets none.
+    """
     try:
         workload = Workload.from_dict(claim.workload)
     except WorkloadError:

@@ -131,7 +131,10 @@ class _Kernel:
         return panel.at(*[0] * (len(panel.shape) - 1), vector % self.config.vectors * self.lanes)
 
     def _rows(self, tensor: Tensor, first: Index) -> list[Tensor]:
-        """Those of a vector of queries. The last query stands in for any past it."""
+        """Return a tensor's rows for a vector of queries.
+
+        The last query stands in for any past it.
+        """
         return [
             tensor.part(e.minimum(first + n, self.sizes.queries - 1)) for n in range(self.lanes)
         ]
@@ -230,7 +233,10 @@ class _Kernel:
                     scores.store(key, column, value=parts.masked(self.op, score, line))
 
     def _hide_by_position(self, position: Index, length: Index, width: int) -> None:
-        """`position` is the first query's, counted from the block's first key."""
+        """Apply the causal mask and the sliding window to a block's scores.
+
+        `position` is the first query's, counted from the block's first key.
+        """
         lanes, scores = self.lanes, self.scores.part(self.k.thread)
         lane = e.vector([e.constant(number, dtype="int32") for number in range(lanes)])
         if self.op.causal:

@@ -120,7 +120,7 @@ class _Conv1dTemplate(Template[Conv1d]):
     def _windows(
         self, k: Builder, staged: Tensor, row: Index
     ) -> Iterator[tuple[Index, Tensor, int]]:
-        """Each run of terms that lie side by side: its first, x[rows, term], and its length."""
+        """Yield each contiguous run of terms: its first term, x[rows, term], and its length."""
         op, taps = self.op, self.op.kernel if self.op.dilation == 1 else 1
         for tap in k.range(op.kernel, step=taps, name="tap"):
             windows = staged.at(row * op.stride + tap * op.dilation, 0)

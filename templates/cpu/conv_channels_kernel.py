@@ -177,7 +177,7 @@ class ChannelsKernel:
         tap_row: Index,
         panel: TileWeights,
     ) -> None:
-        """Each step of each tile fetches its share of what the next channels will read.
+        """Prefetch this step's share of what the next channels will read.
 
         The hardware cannot: channels last, the next pixel may be pages away.
         """
@@ -270,7 +270,7 @@ class ChannelsKernel:
                 multiply_add(self.k, products)
 
     def _input_steps(self, vectors: int) -> Iterator[tuple[Index, range]]:
-        """Each input channel of a group, with the vectors that share its operand."""
+        """Yield each input channel of a group, with the vectors that share its operand."""
         inputs = self.op.group_inputs
         if self.tiling.span == 1:
             taps = self.op.kernel[1] if self.config.taps else 1

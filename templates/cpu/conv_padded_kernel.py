@@ -27,7 +27,10 @@ SPLITS = {"pixels": 0, "outputs": 4}  # the outermost axis of the parallel loop
 
 
 def staged_shape(op: GroupConv2d, rows: int, columns: int, lanes: int) -> tuple[int, int, int]:
-    """For a block of outputs. Rows of padding are skipped, and so not stored."""
+    """Return the shape of the staged input for a block of outputs.
+
+    Rows of padding are skipped, and so not stored.
+    """
     height = min((rows - 1) * op.stride[0] + op.span[0], op.in_size[0])
     if columns >= op.out_size[1]:
         return height, op.padded_size[1], op.group_inputs
@@ -35,7 +38,7 @@ def staged_shape(op: GroupConv2d, rows: int, columns: int, lanes: int) -> tuple[
 
 
 class _Slab(NamedTuple):
-    """Some of the kernel's taps: its rows and its columns, each (start, stop)."""
+    """A rectangle of the kernel's taps. `rows` and `taps` (its columns) are each (start, stop)."""
 
     number: Index
     rows: tuple[Index, Index]
@@ -96,7 +99,10 @@ class PaddedKernel:
         return packed
 
     def _stage(self, x: Tensor, rows: Block, columns: Block) -> Tensor:
-        """Returns the copy, indexed as the image is: the padding is at columns outside it."""
+        """Copy a block's input to scratch memory, with padding.
+
+        The copy is indexed as the image is: the padding is at columns outside it.
+        """
         k, op, lanes, (height, width) = self.k, self.op, self.lanes, self.op.in_size
         first = rows[0] * op.stride[0] - op.padding[0]
         top = k.let(maximum(first, 0), "top")
@@ -186,7 +192,7 @@ class PaddedKernel:
                 multiply_panel(k, tile, windows, panel, depth, config.unroll, fetch, op.terms())
 
     def _fetch(self, panel: TileWeights, tile: Index) -> Fetch:
-        """Each tile fetches its share of the slab that comes next."""
+        """Return the prefetch for a tile: its share of the next slab."""
         op, config = self.op, self.config
         if not config.prefetch:
             return Fetch.steps_ahead(panel, 0)

@@ -160,7 +160,7 @@ class CpuConvPixels(Template[GroupConv2d]):
                         zero(lines.part(channel, phase), 0, length)
 
     def _phases(self, staged: Tensor) -> Iterator[tuple[int, int, int]]:
-        """Each phase of a staged row, and the start and stop of its part that is not padding."""
+        """Yield each phase of a staged row, and where its unpadded part starts and stops."""
         *_, phases, length = staged.shape
         assert isinstance(phases, int) and isinstance(length, int)  # noqa: PT018
         stride, left, width = self.op.stride[1], self.op.padding[1], self.op.in_size[1]
@@ -169,7 +169,7 @@ class CpuConvPixels(Template[GroupConv2d]):
             yield phase, start, max(min(count(left + width - phase, stride), length), start)
 
     def _stage_row(self, k: Builder, lanes: int, x: Tensor, staged: Tensor) -> None:
-        """From x[channel, column] to staged[channel, phase, i]."""
+        """Copy x[channel, column] to staged[channel, phase, i]."""
         stride, left = self.op.stride[1], self.op.padding[1]
         for channel in k.range(self.op.group_inputs, name="input"):
             for phase, start, stop in self._phases(staged):

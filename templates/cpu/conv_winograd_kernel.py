@@ -224,7 +224,10 @@ class WinogradKernel:
         store_result(self.k, self.op, y, at, total, active)
 
     def _each_patch(self, patches: Block) -> Iterator[tuple[Index, Index, Index]]:
-        """Its number, and its first output row and column."""
+        """Loop over a block's patches.
+
+        Yield each one's number, and its first output row and column.
+        """
         for patch, _ in self.k.tiles(self.patches, 1, patches, name="patch"):
             row, column = self.k.unravel(patch, *self.grid)
             yield patch, self.algorithm.outputs * row, self.algorithm.outputs * column

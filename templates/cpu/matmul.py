@@ -78,7 +78,7 @@ class ProductTemplate(Template[Weighted]):
 
     @abstractmethod
     def rows(self, k: Builder) -> Index:
-        """`m`, which may be known only at run time."""
+        """Return the number of rows, `m`, which may be known only at run time."""
 
     @cached_property
     def sizes(self) -> MatmulSizes:

@@ -40,7 +40,10 @@ def multiply_add(k: Builder, products: Sequence[Product]) -> None:
 
 
 class Fetch(NamedTuple):
-    """At each step, each strip fetches `width` weights, `start + step * pace` past its own."""
+    """A pattern for prefetching weights.
+
+    At each step, each strip fetches `width` weights, `start + step * pace` past its own.
+    """
 
     starts: Sequence[Index]
     pace: int
@@ -54,10 +57,10 @@ class Fetch(NamedTuple):
 
     @classmethod
     def next_panel(cls, weights: TileWeights, depth: int, tile: Index, tiles: int) -> "Fetch":
-        """This `tile`'s share of the panel to come.
+        """Prefetch this `tile`'s share of the next panel.
 
-        Weights that come from memory stall the first of the `tiles` that use them, while the
-        others leave the bus idle. Fetching the next panel throughout keeps both at work.
+        Weights that come from memory stall the first of the `tiles` that use them, while the others
+        leave the bus idle. Fetching the next panel throughout keeps both at work.
         """
         share = count(weights.strip_width, tiles)
         starts = [start + tile * depth * share for start in weights.shares_ahead(depth)]
@@ -199,7 +202,7 @@ def copy_transposed(
 def copy_square(
     k: Builder, source: Tensor, copy: Tensor, shape: tuple[int, int], lanes: int
 ) -> None:
-    """`copy_transposed`, for a shape of at most `lanes` each way."""
+    """Copy a block of at most `lanes` by `lanes`, transposed in registers."""
     height, width = shape
     lines = transpose(k, [source.load(row, 0, lanes=lanes, active=width) for row in range(height)])
     for row in range(width):

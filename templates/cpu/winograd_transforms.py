@@ -27,7 +27,7 @@ class Algorithm(NamedTuple):
 
     @property
     def side(self) -> int:
-        """Of a patch of inputs."""
+        """The side of a patch of inputs."""
         return (self.outputs - 1) * self.stride + 3
 
     @property

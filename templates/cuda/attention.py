@@ -133,7 +133,7 @@ class CudaAttention(AttentionTemplate):
         return score if head.mask is None else masked(self.op, score, head.mask[at])
 
     def _is_in_view(self, ahead: Index) -> Condition:
-        """Of a key that is so far ahead of its query."""
+        """Whether a query may attend to the key that lies `ahead` positions after it."""
         window = self.op.window
         return (not self.op.causal or ahead <= 0) & (not window or ahead > -window)
 

@@ -36,7 +36,7 @@ class Split:
 
     @property
     def spacing(self) -> int:
-        """From one thread's first value to the next thread's."""
+        """The distance from one thread's first value to the next thread's."""
         return 1 if self.is_strided else self.tile
 
     def positions(self, place: Index) -> list[Index]:
@@ -140,7 +140,7 @@ class TiledKernel:
         }
 
     def _plain_patch(self) -> Tensor:
-        """With each phase where it lies in x, for a config that leaves no room for padding."""
+        """The shared input patch in x's own order, for a config that leaves no room for padding."""
         tiling, (down, across) = self.tiling, self.op.stride
         plain = in_order(self.k.shared("patch", *tiling.shared_input), tiling.order, "NGCHW")
         *outer, row, column = plain.strides
@@ -153,7 +153,7 @@ class TiledKernel:
 
     @property
     def _thread_order(self) -> Sequence[int]:
-        """Of `AXES`, so that a warp runs along y's memory."""
+        """The order of `AXES` among the threads, such that a warp runs along y's memory."""
         return (0, 3, 4, 1, 2) if self.op.channels_last else range(5)
 
     @property

@@ -43,7 +43,7 @@ def together(k: Builder, threads: int, *extents: int) -> Iterator[tuple[Index, .
 
 
 def below(index: Index, extent: Index, tile: int) -> Condition:
-    """`index < extent`, which needs no test where tiles cover the extent exactly."""
+    """Return the test `index < extent`, or True where tiles cover the extent exactly."""
     return True if isinstance(extent, int) and extent % tile == 0 else index < extent
 
 

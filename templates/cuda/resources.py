@@ -52,7 +52,7 @@ class Resources(NamedTuple):
         return _limits(device).occupancy(self.threads, registers, self.shared * FLOAT_BYTES)
 
     def resident_warps(self, device: Device) -> float:
-        """On one multiprocessor."""
+        """Return how many warps are resident on one multiprocessor."""
         return self.occupancy(device) * _limits(device).core_threads / WARP
 
     def busy(self, device: Device) -> float:
@@ -63,7 +63,7 @@ class Resources(NamedTuple):
 
 
 def architecture(device: Device) -> int:
-    """Such as 86, for sm_86."""
+    """Return a GPU's compute capability as a number, such as 86 for sm_86."""
     return int(device.isa.removeprefix("sm_"))
 
 

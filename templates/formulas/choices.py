@@ -77,12 +77,12 @@ class FormulaTemplate(Template[DefinedOp]):
         return {n: Knob(k.meaning, k.values, k.default, k.default) for n, k in knobs.items()}
 
     def own_knobs(self) -> dict[str, Knob]:
-        """Those that belong to no stage."""
+        """Return the knobs that belong to no stage."""
         return {}
 
     @abstractmethod
     def stage_knobs(self, stage: Stage) -> dict[str, Knob]:
-        """Those of a stage that is not inlined, by their own names."""
+        """Return the knobs of a stage that is not inlined, by their names within the stage."""
 
     @abstractmethod
     def places(self, stage: Stage) -> list[str]:
@@ -112,7 +112,7 @@ class FormulaTemplate(Template[DefinedOp]):
 
     @cached_property
     def usually_inlined(self) -> frozenset[str]:
-        """Those that it takes no more work to inline, or very little."""
+        """The stages that are inlined by default: those for which it adds little or no work."""
         chosen: set[str] = set()
         for stage in self.formula.stages:
             if may_inline(self.formula, stage):
@@ -154,7 +154,7 @@ def defined_op(name: str) -> type[DefinedOp] | None:
 
 
 def tensor_types(k: Builder, op: DefinedOp) -> tuple[dict[str, TensorType], ...]:
-    """Of the kernel's inputs, and of its outputs."""
+    """Return the types of the kernel's inputs, and those of its outputs."""
     sides = op.input_types(), op.output_types()
     return tuple({name: k[name].buffer.type for name in side} for side in sides)
 

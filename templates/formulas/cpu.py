@@ -217,7 +217,10 @@ class CpuFormula(FormulaTemplate):
 
     @cached_property
     def _usually_tiled(self) -> frozenset[str]:
-        """Those whose part for a task fits in L2, while there are enough tasks for the threads."""
+        """The stages that are computed for each tile by default.
+
+        Their part for a task must fit in L2, and leave enough tasks for the threads.
+        """
         chosen: frozenset[str] = frozenset()
         for stage in reversed(self.usual_formula.stages):
             if stage in self.usual_formula.outputs or self._has_few_results(stage):
@@ -237,7 +240,7 @@ def _tile_count(tile: Tile) -> int:
 
 
 def _length(axis: Axis | None) -> int:
-    """To plan for. A run-time extent counts as a long one."""
+    """Return the extent to plan for. A run-time extent counts as a long one."""
     if axis is None:
         return 1
     return max(axis.extent, 1) if isinstance(axis.extent, int) else 1 << 30

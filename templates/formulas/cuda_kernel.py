@@ -109,7 +109,7 @@ def _cell(emitter: Emitter, axis: Axis, index: Index, may_overhang: bool) -> _Ce
 def _write_cells(
     emitter: Emitter, stage: Stage, body: Term, choices: Sequence[list[_Cell]], is_own: Condition
 ) -> None:
-    """`choices` are the thread's cells along each axis."""
+    """Compute and store a thread's cells of a stage. `choices` are its cells along each axis."""
     k, body = emitter.k, settled(body)
     cells = [
         _Cell([i for part in parts for i in part.at], dict(ChainMap(*(p.values for p in parts))))

@@ -68,7 +68,7 @@ class Emitter:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """For the body of a loop: what is computed inside is forgotten after it."""
+        """Open a scope for a loop's body: values computed inside are forgotten after it."""
         self._values = self._values.new_child()
         yield
         self._values = self._values.parents
@@ -123,7 +123,10 @@ class Emitter:
             self._values.update(zip(reductions, results, strict=True))
 
     def value(self, term: Term) -> Expr:
-        """It is a scalar wherever all the lanes would agree."""
+        """Return a term's value, emitting it if need be.
+
+        It is a scalar if all lanes would agree.
+        """
         if term not in self._values:
             if isinstance(term, Reduce):
                 self.reduce([term])
@@ -175,7 +178,7 @@ class Emitter:
         return result
 
     def _factors(self, term: Term) -> tuple[Expr, Expr] | None:
-        """Those of a product of floats that has not been computed already."""
+        """Return a term's two factors, if it is a product of floats that is not yet computed."""
         is_product = isinstance(term, Apply) and term.function == "multiply"
         if not is_product or not term.dtype.is_float or term in self._values:
             return None

@@ -37,7 +37,7 @@ def interior(terms: Iterable[Term], bound: Mapping[Axis, Any]) -> tuple[set[Term
 
 
 def folded(root: Term, true: Collection[Term] = ()) -> Term:
-    """Without the choices that are known, given these `true` tests."""
+    """Return a term with its known conditions folded away, given that these tests are `true`."""
 
     def fold(term: Term) -> Term:
         if term in true:

@@ -33,7 +33,10 @@ class Lanes(NamedTuple):
 
 
 class Operands:
-    """`bound` gives each loop variable its value, and `value` evaluates an index from data."""
+    """Emits a formula's indices and reads.
+
+    `bound` gives each loop variable its value, and `value` evaluates an index from data.
+    """
 
     def __init__(
         self,
@@ -61,7 +64,7 @@ class Operands:
         return total + self._k.index_of(linear.constant)
 
     def position(self, term: Position, lanes: Lanes | None) -> Expr | None:
-        """None where the lanes' indices do not lie at fixed distances."""
+        """Return an index as a value, or None unless the lanes lie at fixed distances."""
         first, offsets = (term.index, [0]) if lanes is None else _spread(term.index, lanes)
         if offsets is None:
             return None
@@ -78,7 +81,7 @@ class Operands:
         return value >= 0 if term.dtype == BOOL else value
 
     def read(self, term: Read, lanes: Lanes | None) -> Expr | None:
-        """None where the elements must be read lane by lane."""
+        """Return a read as one load, or None where the elements must be read lane by lane."""
         tensor, firsts, offsets = (
             self._tensors[term.source],
             [],

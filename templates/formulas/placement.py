@@ -65,7 +65,7 @@ def may_inline(formula: Formula, stage: Stage) -> bool:
 
 
 def splittable_sum(stage: Stage) -> Reduce | None:
-    """Its only reduction, if that has a known length, and needs no `where` around it."""
+    """Return a stage's only reduction, if it has a known length and needs no `where` around it."""
     found = reductions_of(stage.body)
     if len(found) != 1 or not isinstance(found[0].over[0].extent, int):
         return None
@@ -87,7 +87,10 @@ def with_split_sums(formula: Formula, parts: Mapping[str, int]) -> Formula:
 
 
 def grouped(formula: Formula, for_each_tile: Collection[str]) -> list[Group] | None:
-    """None if one of these stages has no leading axis that all its readers simply pass on."""
+    """Group each stage that is computed `for_each_tile` with its readers.
+
+    Return None if one of them has no leading axis that all its readers simply pass on.
+    """
     groups: dict[Stage, Group] = {}  # by their last stage
     roots: dict[Stage, Stage] = {}
     for stage in reversed(formula.stages):

@@ -18,7 +18,10 @@ from tuner.ops.formulas.terms import (
 
 
 def with_reciprocals(formula: Formula) -> Formula:
-    """Not in a formula that truncates, rounds or compares floats, where a last bit may decide."""
+    """Replace divisions by a shared divisor with products by its reciprocal.
+
+    A formula that truncates, rounds or compares floats is left alone: there a last bit may decide.
+    """
     if any(map(_is_discontinuous, walk(*(stage.body for stage in formula.stages)))):
         return formula
     done: dict[Source, Stage] = {}

@@ -109,7 +109,10 @@ class CpuReductions:
 
 @dataclass(frozen=True)
 class GpuReductions:
-    """With a `team` of 32, a warp shares each reduction, and its first thread gets the result."""
+    """Emits the loops of reductions on a GPU.
+
+    With a `team` of 32, a warp shares each reduction, and its first thread gets the result.
+    """
 
     unroll: int
     team: int = 1
@@ -194,7 +197,10 @@ class Loops:
                 yield from self._nest(own, later, inner)
 
     def _terms(self, axes: Sequence[Axis]) -> int:
-        """That each total gets from these loops. A run-time extent counts as a long one."""
+        """Return how many terms each total gets from these loops.
+
+        A run-time extent counts as long.
+        """
         long = self._spread * (self._blocking.plain + 1)
         extents = (axis.extent if isinstance(axis.extent, int) else long for axis in axes)
         return max(math.prod(extents) // self._spread, 1)

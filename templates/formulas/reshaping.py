@@ -56,7 +56,7 @@ def _in_groups(stage: Stage) -> Stage:
 
 
 def _without_carry(axis: Axis, size: int, term: Term) -> Term:
-    """For an axis of this size, `axis // size` is 0, and `axis % size` the axis."""
+    """Simplify `axis // size` to 0 and `axis % size` to the axis, for an axis of this size."""
     simpler: dict[Atom, Linear] = {
         Quotient(axis.index, size): Linear(),
         Remainder(axis.index, size): axis.index,
@@ -107,7 +107,7 @@ def _seam(source: Source, place: int) -> _Seam:
 
 
 def _folded(formula: Formula, folds: Callable[[_Seam, Size], bool]) -> Formula:
-    """Each axis that `folds` goes, and its extent multiplies the next one's."""
+    """Merge each axis that `folds` accepts into the next one."""
     values: dict[Axis, Linear] = {}
     nests: dict[tuple[Axis, ...], tuple[Axis, ...]] = {}
     sources: dict[Source, Source] = {}

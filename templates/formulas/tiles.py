@@ -55,7 +55,7 @@ class Tile:
     inner: str = ""  # the axis of a reduction whose loop is innermost
 
     def size(self, axis: Axis) -> int:
-        """Its extent along one of the stage's axes."""
+        """Return the tile's extent along one of the stage's axes."""
         if axis is self.column_axis:
             return self.columns * self.lanes
         return self.rows if axis is self.row_axis else 1
@@ -69,7 +69,7 @@ class Tile:
         return next(filter(self._is_packable, reads), None)
 
     def summed_axes(self, read: Read) -> list[Axis]:
-        """Those of a read's axes that reductions run over, outermost first."""
+        """Return a read's axes that reductions run over, outermost first."""
         return sorted(read.axes - set(self.stage.axes), key=lambda axis: axis.serial)
 
     def cost(self, device_lanes: int) -> Cost:
@@ -120,7 +120,10 @@ class Tile:
         return rows * (self.columns if self.column_axis in term.axes else 1)
 
     def _share(self, read: Read, within: Reduce | None) -> float:
-        """Of its loads, which the rows of a sliding window have in common."""
+        """Return the fraction of a read's loads that are distinct.
+
+        A sliding window's rows overlap.
+        """
         if not within or not self.row_axis or self._vector_axis not in within.axes:
             return 1
         inner = inner_axis(within, self.inner)
@@ -144,7 +147,10 @@ class Tile:
     def _cycles(
         self, body: Term, axis: Axis | None, lanes: int, within: Reduce | None = None
     ) -> float:
-        """For one trip of the loop that computes this body. What it leaves unchanged is free."""
+        """Estimate the cycles of one trip of the loop that computes a body.
+
+        Loop invariants are free.
+        """
         loads = arithmetic = 0.0
         for term in _own_terms(body):
             if within and term.axes.isdisjoint(within.over):
@@ -163,7 +169,7 @@ class Tile:
 
 
 def _own_terms(body: Term) -> Iterator[Term]:
-    """Those outside any reduction within it."""
+    """Yield a body's terms that lie outside any reduction within it."""
     inner = {term for whole in reductions_of(body) for term in (*whole.parts, whole)}
     return (term for term in (*body.parts, body) if term not in inner)
 

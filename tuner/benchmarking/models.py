@@ -168,7 +168,7 @@ def _read(graph: Graph, inputs: Mapping[str, Any]) -> Arrays:
 
 
 def _own_inputs(graph: Graph) -> list[Input]:
-    """Without the results of any fallback."""
+    """Return the model's own inputs, without those that a fallback computes."""
     return [i for i in graph.inputs if not graph.fallback or i.value.name in graph.fallback.inputs]
 
 

@@ -15,7 +15,10 @@ _LONGEST_PAUSE = 0.5
 
 @dataclass
 class Runner:
-    """`call` is timed. `result` turns what it returns into arrays in tuner's own layout."""
+    """One library's way to compute what is raced.
+
+    `call` is timed. `result` turns what it returns into arrays in tuner's own layout.
+    """
 
     library: str
     call: Callable[[], Any]

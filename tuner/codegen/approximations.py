@@ -49,7 +49,7 @@ def _clamp(let: Let, x: Expr, low: float, high: float) -> Expr:
 
 
 def _power_of_two(exponent: Expr) -> Expr:
-    """For a whole exponent from -126 to 127; -127 gives zero."""
+    """Return 2 ** exponent, for a whole exponent from -126 to 127; -127 gives zero."""
     # Adding 2^23 + 127 leaves the biased exponent in the low bits, with no conversion.
     return bitcast(bitcast(exponent + (2**23 + 127), INT32) << 23, FLOAT32)
 

@@ -133,7 +133,10 @@ class ExpressionPrinter:
         return self.lane(self._expanded[expr], lane)
 
     def _operation(self, operation: Operation, lane: int) -> Code | None:
-        """None if C has nothing for the operation, so that its plain form is needed."""
+        """Print one lane of an operation.
+
+        Return None if C lacks it, so its plain form is needed.
+        """
         opcode, source = operation.opcode, Type(operation.operands[0].type.dtype)
         result = Type(operation.type.dtype)
 

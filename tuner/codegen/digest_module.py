@@ -89,7 +89,7 @@ _SUM = """\
 
 
 def print_digest(parallel: bool) -> str:
-    """Without `parallel` the module needs no OpenMP runtime."""
+    """Return the module's text. Without `parallel` it needs no OpenMP runtime."""
     piece = _PIECE.replace("SUMS\n", _SUM.format("one") + _SUM.format("two"))
     call = "fork(ptr @piece, ptr %table)" if parallel else "piece(ptr %table, i64 0, i64 0, i64 1)"
     entry = f"define void @digest(ptr %table) nounwind {{\n  call void @{call}\n  ret void\n}}"

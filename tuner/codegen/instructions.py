@@ -60,7 +60,7 @@ class Instruction:
         return InstructionCall(Type(self.result, lanes), self, operands)
 
     def operand_types(self, lanes: int) -> list[Type]:
-        """For a result of that many lanes."""
+        """Return the operands' types, for a result of this many lanes."""
         return [Type(operand.dtype, operand.lanes * lanes) for operand in self.operands]
 
     def lowering(self, isa: InstructionSet, lanes: int) -> Lowering | None:

@@ -119,7 +119,7 @@ def pack_symbol(packer: Packer) -> str:
 
 
 def print_llvm(program: Program, isa: InstructionSet, parallel: bool) -> str:
-    """Without `parallel` the module needs no OpenMP runtime."""
+    """Return a program as LLVM IR. Without `parallel` it needs no OpenMP runtime."""
     return _print(program, isa, parallel, True, program.packers)
 
 
@@ -206,7 +206,10 @@ class _ModulePrinter:
         self._define(signature, body.lines, sorted(body.features - {*self._isa.features}))
 
     def _define(self, signature: str, lines: Sequence[str], extensions: Sequence[str] = ()) -> None:
-        """Only a function that uses an extension is compiled with it, so no other can need it."""
+        """Add a function to the module.
+
+        Only a function that uses an extension is compiled with it, so no other can need it.
+        """
         attributes = "nounwind"
         if extensions:
             features = ",".join(f"+{name}" for name in (*self._isa.features, *extensions))

@@ -64,7 +64,10 @@ def _in_written_order() -> Iterator[None]:
 
 
 def _parse(text: str, isa: InstructionSet) -> Any:
-    """No optimiser runs: a template has already chosen the loops, vectors and registers."""
+    """Parse and verify a module, and set its target.
+
+    No optimiser runs: a template has already chosen the loops, vectors and registers.
+    """
     try:
         # A shared context would keep every kernel's constants and types for good.
         module = llvm.parse_assembly(text, llvm.create_context())

@@ -24,7 +24,7 @@ class Assign:
 
 @dataclass(slots=True)
 class Store:
-    """Only the first `active` lanes touch memory."""
+    """A store of a scalar or a vector. Only the first `active` lanes touch memory."""
 
     buffer: Buffer
     offset: Index
@@ -64,7 +64,10 @@ class Barrier:
 
 @dataclass(slots=True)
 class CopyAsync:
-    """This and the next four are described in `gpu_operations`."""
+    """An asynchronous copy on a GPU.
+
+    This and the next four are described in `gpu_operations`.
+    """
 
     destination: Buffer
     destination_offset: Index

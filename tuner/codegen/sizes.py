@@ -30,7 +30,7 @@ _AS_SIZE: dict[Opcode, Callable[..., Any]] = {
 
 
 def as_index(size: Size, variables: Mapping[str, Var]) -> Index:
-    """`variables` holds each named size in the kernel."""
+    """Return a symbolic size as an IR index. `variables` holds each named size in the kernel."""
 
     def of_factor(factor: Factor) -> Any:
         if isinstance(factor, Symbol):
@@ -44,7 +44,7 @@ def as_index(size: Size, variables: Mapping[str, Var]) -> Index:
 
 
 def as_size(index: Index, variables: Mapping[str, Var]) -> Size:
-    """For the extent of a buffer, which the caller works out before the kernel runs."""
+    """Return an IR index as a symbolic size, which a caller can work out before the kernel runs."""
     match index:
         case int():
             return index

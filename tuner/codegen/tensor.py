@@ -29,7 +29,9 @@ class Emitter(Protocol):
 
 @dataclass(frozen=True)
 class Tensor:
-    """`x[i, j]` is a scalar; `x.load(i, j, lanes=8)` is the vector that starts there in memory.
+    """A strided view of a buffer.
+
+    `x[i, j]` is a scalar; `x.load(i, j, lanes=8)` is the vector that starts there in memory.
 
     An index may be an integer from data, which is clamped to its axis. A vector of them gathers.
     """

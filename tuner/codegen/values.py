@@ -141,7 +141,7 @@ class Operation(Expr):
 
 @dataclass(eq=False, slots=True)
 class Load(Expr):
-    """Only the first `active` lanes touch memory; the others hold zero."""
+    """A load of a scalar or a vector. Only the first `active` lanes read; the others hold zero."""
 
     buffer: Buffer
     offset: Index

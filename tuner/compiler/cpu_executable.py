@@ -134,7 +134,10 @@ class CpuCall(Call):
         outputs: Mapping[int, Array],
         times: list[NodeTime] | None = None,
     ) -> list[Array]:
-        """`outputs` has the memory for some results. Each node's time is added to `times`."""
+        """Run the plan's steps, and return its outputs.
+
+        `outputs` has the memory for some results. Each node's time is added to `times`.
+        """
         results = [
             outputs[number] if number in outputs else aligned_empty(tensor.extents(), tensor.dtype)
             for number, tensor in enumerate(self.outputs)

@@ -51,7 +51,7 @@ def _example(
 
 
 def _index_counts(workloads: Mapping[Node, Workload]) -> dict[Value, int]:
-    """For each value that is used as an index, however reshaped: the rows of its least table."""
+    """Map each value that is used as an index to the rows of its smallest table."""
     counts: dict[Value, int] = {}
     for node, workload in reversed(list(workloads.items())):
         ranges = workload.fields.index_ranges()

@@ -112,7 +112,7 @@ class Call:
         return TensorType(shape, value.dtype)
 
     def _node_times(self, seconds: Sequence[float]) -> list[NodeTime]:
-        """From the time of each step."""
+        """Return each node's time, given the time of each step."""
         by_node: dict[Node, float] = {}
         for step, own in zip(self._plan.steps, seconds, strict=True):
             if isinstance(step, KernelStep | ReferenceStep):

@@ -45,7 +45,7 @@ class Graph:
     def from_onnx(
         cls, model: "str | os.PathLike[str] | Any", fallback: str | None = None
     ) -> "Graph":
-        """From a file, or an `onnx.ModelProto`. `fallback` is as for `compile`."""
+        """Import an ONNX file or an `onnx.ModelProto`. `fallback` is as for `compile`."""
         require_extra("onnx", "onnx")
         check_fallback(fallback)
         from tuner.compiler.from_onnx.importer import import_onnx
@@ -102,7 +102,7 @@ class Graph:
         self.outputs += map(self._value, values)
 
     def copy(self) -> "Graph":
-        """For passes to change. Values never change, so they are shared."""
+        """Return a copy for passes to change. Values never change, so they are shared."""
         other = copy.copy(self)
         other.inputs, other.nodes, other.outputs = [*self.inputs], [], [*self.outputs]
         other.nodes += map(copy.copy, self.nodes)
@@ -110,7 +110,7 @@ class Graph:
         return other
 
     def uses(self) -> Counter[Value]:
-        """Of each value that is not a constant."""
+        """Count the uses of each value that is not a constant."""
         used = [*self.outputs, *(value for node in self.nodes for value in node.inputs)]
         return Counter(value for value in used if value.data is None)
 

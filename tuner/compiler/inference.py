@@ -64,7 +64,10 @@ def infer_types(node: Node, dtypes: DTypes) -> tuple[list[DType], list[TensorTyp
 
 
 def workload_of(node: Node, at: Substitution, dtypes: DTypes | None = None) -> Workload:
-    """Raises `ModelError`, which names the node and its inputs, if they do not fit."""
+    """Return a node's workload at some sizes.
+
+    If its inputs do not fit, raise a `ModelError` that names the node and them.
+    """
     shapes = at(_shapes(node))
     if dtypes is None:
         dtypes = [value.dtype for value in node.inputs]
@@ -91,7 +94,7 @@ def workloads_at(
 
 
 def find_twins(nodes: Sequence[Node]) -> dict[Node, Node]:
-    """For each node, the first whose workload is the same at all sizes, as in repeated layers."""
+    """Map each node to the first whose workload is the same at all sizes, as in repeated layers."""
     firsts: dict[Any, Node] = {}
     twins = {}
     for node in nodes:

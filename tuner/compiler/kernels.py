@@ -48,7 +48,7 @@ def nearest(kernels: Sequence[NodeKernel], workload: Workload) -> int | None:
 
 
 class KernelBuilder:
-    """It keeps no kernel alive, so what a model forgets is freed."""
+    """Builds nodes' kernels. It keeps none alive, so one that a model drops is freed."""
 
     def __init__(self, scheduler: Scheduler, weights: Weights[Any]) -> None:
         self._scheduler, self._weights = scheduler, weights
@@ -121,7 +121,10 @@ def _has_sizes_in_its_code(node: Node) -> bool:
 
 
 def is_left_to_numpy(node: Node) -> bool:
-    """To move elements there is quicker than to compile for each value of a size."""
+    """Whether a node only moves elements, and would need a new kernel for each value of a size.
+
+    NumPy is then quicker than compiling.
+    """
     return issubclass(find_op(node.op), MovingOp) and _has_sizes_in_its_code(node)
 
 

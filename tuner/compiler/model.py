@@ -112,7 +112,7 @@ class Model:
     def _for_inputs(
         self, inputs: Sequence[Any], named: Mapping[str, Any]
     ) -> tuple["Model", dict[str, Any]]:
-        """This model, or its variant for the defaults that are overridden; and the inputs."""
+        """Return this model, or its variant for overridden defaults, and the inputs by name."""
         if overridden := self._defaults.intersection(named):
             given = name_inputs([*self._names, *sorted(overridden)], inputs, named)
             return self._variant(overridden), given
@@ -130,7 +130,10 @@ def build_model(
     shared: PackedWeights | None = None,
     keeps_caches: bool = True,
 ) -> Model:
-    """From an optimised graph, which it uses up. Models that have one `shared` share weights."""
+    """Build a model from an optimised graph, which it consumes.
+
+    Models that are given the same `shared` share their packed weights.
+    """
     model_inputs = ModelInputs(graph, *scheduler.typical(sizes, shapes))
     fuse_chains(graph, model_inputs, scheduler)
     if scheduler.strict and not model_inputs.is_static:

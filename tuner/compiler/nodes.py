@@ -35,7 +35,10 @@ class Value:
 
 @dataclass(frozen=True, eq=False)
 class Input:
-    """`sizes` are typical of its run-time sizes. One that `is_integer` is converted to float32."""
+    """An input of a graph.
+
+    `sizes` are typical of its run-time sizes. One that `is_integer` is converted to float32.
+    """
 
     value: Value
     sizes: tuple[int, ...] = ()
@@ -51,7 +54,9 @@ class Defaults(NamedTuple):
 
 @dataclass(eq=False)
 class Node:
-    """`attributes` are the workload's fields that the inputs' shapes do not give. They may hold
+    """One application of an op in a graph.
+
+    `attributes` are the workload's fields that the inputs' shapes do not give. They may hold
     symbolic sizes.
 
     A layer that has taken in an addition keeps the type of its own `sums`. If the operands may yet
@@ -80,7 +85,7 @@ class Node:
 
     @cached_property
     def all_size_names(self) -> list[str]:
-        """With those that only its outputs' types have."""
+        """The node's size names, with those that appear only in its outputs' types."""
         return sorted(self.size_names | names_in([value.shape for value in self.outputs]))
 
     @cached_property

@@ -31,7 +31,10 @@ class Piece:
 
 @dataclass(frozen=True)
 class Fallback:
-    """`inputs` and `outputs` are the whole model's. The pieces are in the order of running."""
+    """The parts of a model that run in ONNX Runtime.
+
+    `inputs` and `outputs` are the whole model's. The pieces are in the order of running.
+    """
 
     inputs: list[str]
     outputs: list[str]

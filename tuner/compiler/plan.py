@@ -114,7 +114,10 @@ def make_plan(
     kernels: Mapping[Node, Signature],
     constants: Collection[Value],
 ) -> Plan:
-    """`workloads` are the nodes' at these sizes, in order. A node with no kernel runs in NumPy."""
+    """Lower a graph to a plan.
+
+    `workloads` are the nodes' at these sizes, in order. A node with no kernel runs in NumPy.
+    """
     lowering = _Lowering(graph, sizes, workloads, constants)
     for node, workload in workloads.items():
         if not (workload.fields.is_view or workload.is_empty):
@@ -201,7 +204,7 @@ class _Lowering:
         return Plan(self._outputs, self._makers, self._packing, self._steps, arena)
 
     def _add_checks(self, node: Node, workload: Workload, inputs: list[Place]) -> None:
-        """Each once, though every layer of a decoder asks for the same."""
+        """Add checks of a node's indices, each once though every layer of a decoder asks for it."""
         ranges, types = workload.fields.index_ranges(), tuple(place.type for place in inputs)
         for name, value, place in zip(workload.input_types, node.inputs, inputs, strict=True):
             key = workload, name, place, types, node.output.type

@@ -40,7 +40,10 @@ class Specialisation:
 
 
 class Planner(Generic[CallType]):
-    """It takes the graph for its own, and builds the kernels for the typical sizes at once."""
+    """Builds kernels and plans for one graph, which it owns.
+
+    Those for typical sizes come at once.
+    """
 
     def __init__(
         self,

@@ -11,8 +11,11 @@ from tuner.schedule import Schedule
 
 @dataclass(frozen=True)
 class Entry:
-    """`source` is its schedule's; or `generated`, for a kernel with nothing to tune; `view`, where
-    nothing is computed; `reference`, for NumPy; or `deferred`, until a call gives the shapes."""
+    """One node's row in a build's report.
+
+    `source` is its schedule's; or `generated`, for a kernel with nothing to tune; `view`, where
+    nothing is computed; `reference`, for NumPy; or `deferred`, until a call gives the shapes.
+    """
 
     node: str
     op: str

@@ -24,7 +24,10 @@ KEPT_CALLS = 64
 
 
 class Stage:
-    """It takes the graph for its own. Without `keeps_caches`, every result is a plain array."""
+    """Runs one graph on a CPU, and owns that graph.
+
+    Without `keeps_caches`, every result is a plain array.
+    """
 
     def __init__(
         self,

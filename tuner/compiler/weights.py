@@ -75,7 +75,7 @@ class Weights(ABC, Generic[DeviceArray]):
 
     @abstractmethod
     def plain(self, value: Value) -> DeviceArray:
-        """For a kernel that reads it as it is."""
+        """Return a constant unpacked, for a kernel that reads it as it is."""
 
     @abstractmethod
     def _pack(self, module: Any, packer: PackerSignature, source: Array) -> DeviceArray: ...

@@ -18,7 +18,10 @@ def note_plugin(module: str) -> None:
 
 
 def describe_error(error: BaseException) -> str:
-    """Its kind, its message and its place. One of tuner's own has all that it needs already."""
+    """Return an error's type, message and place in a user's code, as one line.
+
+    A `TunerError` with no such place is given by its message alone.
+    """
     message, place = " ".join(str(error).split()), users_line(error)
     if isinstance(error, TunerError) and not place:
         return message

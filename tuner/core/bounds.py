@@ -20,7 +20,10 @@ _UNBOUNDED = Bounds(-math.inf, math.inf)
 
 @lru_cache(maxsize=4096)
 def bounds_of(size: Size, least: int = 0) -> Bounds:
-    """For named sizes from `least` to `MAX_EXTENT`. The bounds hold, but need not be reached."""
+    """Return bounds on a symbolic size.
+
+    For named sizes from `least` to `MAX_EXTENT`. The bounds hold, but need not be reached.
+    """
     low: float = 0
     high: float = 0
     for monomial, coefficient in dims.terms_of(size):

@@ -159,7 +159,7 @@ class Device:
         return bool(self.features) and not stored.features
 
     def to_dict(self) -> dict[str, Any]:
-        """Without `features` if there are none, so that an old record is written as it was."""
+        """Return the record as JSON. Empty `features` are left out, as in older records."""
         record = dataclasses.asdict(self)
         features = record.pop("features")
         return record | {"features": list(features)} if features else record

@@ -53,7 +53,7 @@ class Dim:
 
     @cached_property
     def factors(self) -> frozenset[Factor]:
-        """Those of its own terms, and not those inside an applied function."""
+        """The factors of its own terms, without those inside an applied function."""
         return frozenset(factor for monomial, _ in self.terms for factor, _ in monomial)
 
     @cached_property
@@ -218,7 +218,10 @@ class Substitution:
         self._dims: dict[Dim, Size] = {}
 
     def __call__(self, item: Any) -> Any:
-        """Of a size, or of the sizes in a tuple, list or dictionary. Anything else stays."""
+        """Substitute in a size, or in the sizes in a tuple, list or dictionary.
+
+        Leave anything else.
+        """
         if isinstance(item, Dim):
             if item not in self._dims:
                 self._dims[item] = sum(
@@ -264,7 +267,7 @@ def terms_of(size: Size) -> frozenset[tuple[Monomial, int]]:
 
 
 def ordered_terms(dim: Dim) -> list[tuple[int, list[Factor]]]:
-    """Each coefficient with its factors, in an order that is the same in every process."""
+    """Return each coefficient with its factors, in an order that is the same in every process."""
     terms = (
         (coefficient, sorted((f for f, power in monomial for _ in range(power)), key=str))
         for monomial, coefficient in dim.terms

@@ -11,7 +11,10 @@ from tuner.core.errors import InputError, suggest
 
 @dataclass(frozen=True, repr=False)
 class DType:
-    """`name` is NumPy's, and `c_type` is what a library's header calls an element."""
+    """A number format.
+
+    `name` is NumPy's, and `c_type` is what a library's header calls an element.
+    """
 
     name: str
     kind: Literal["float", "int", "uint", "bool"]
@@ -62,7 +65,7 @@ DTypeLike = DType | str | np.dtype[Any] | type
 
 
 def as_dtype(given: DTypeLike) -> DType:
-    """From its name, or from a NumPy dtype or scalar type."""
+    """Return the dtype for a name, or for a NumPy dtype or scalar type."""
     name = str(np.dtype(given) if isinstance(given, type) else given)
     if name not in DTYPES:
         raise InputError(f"the dtype {name!r} is not supported; {suggest(name, DTYPES)}")

@@ -66,7 +66,10 @@ os.register_at_fork(
 
 
 def hold_over_forks(lock: AbstractContextManager[object]) -> None:
-    """For a library's lock that threads take outside builds too. A fork takes it last."""
+    """Have each fork take a library's lock, after all others.
+
+    Threads take it outside builds too.
+    """
     _gate.locks.append(lock)
 
 

@@ -24,7 +24,7 @@ _TOLERANCE = 2e-5  # on `random_inputs`, whose values lie within 1 of zero
 
 
 def layouts(given: Any) -> tuple[str, ...]:
-    """Of the query, the key, the value and the result."""
+    """Return the layouts of the query, the key, the value and the result."""
     names = [str(name).upper() for name in (given if is_list(given) else [given] * 4)]
     if len(names) != 4 or any(sorted(n) != sorted(AXES) or n[-1] != "D" for n in names):
         rule = "an order of B, H and S before D, such as BHSD or BSHD; or four of them"

@@ -31,7 +31,7 @@ class GatherBlocks(ShapedOp):
 
     @property
     def length(self) -> int:
-        """Of a row, in values."""
+        """The number of values in a row."""
         return 2 * self.weight[1]
 
     def inputs(self) -> Mapping[str, Shape | TensorType]:

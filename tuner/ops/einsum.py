@@ -21,7 +21,7 @@ _Operand = tuple[str, Tensor]  # with a letter for each of its axes
 
 
 def _equation(given: Any) -> str:
-    """With its output spelt out. The command line gives one that has commas as a list."""
+    """Return an equation with its output spelt out. The command line splits one at its commas."""
     text = "".join((",".join(map(str, given)) if is_list(given) else str(given)).split())
     if not re.fullmatch(r"[A-Za-z,]*(->[A-Za-z]*)?", text):
         raise ValueError(f"must be letters, commas and an arrow, as in 'ij,jk->ik', not {given!r}")

@@ -147,7 +147,7 @@ class LowPrecisionOp(WeightedOp):
 
     @abstractmethod
     def weight_shape(self) -> Dims:
-        """In values, whatever their size."""
+        """Return the weight's shape in values, however many of them share a byte."""
 
     @abstractmethod
     def sums(self, x: Array, weight: Array) -> Array:
@@ -157,7 +157,7 @@ class LowPrecisionOp(WeightedOp):
         return math.prod(self.weight_shape()[1:])
 
     def largest_sum(self) -> int:
-        """Of an integer layer, in size, whatever its inputs."""
+        """Return the largest magnitude that an integer layer's sum can have."""
         return self.terms() * self._largest_product
 
     @property
@@ -323,7 +323,7 @@ class LowPrecisionOp(WeightedOp):
         return arrays
 
     def traits(self) -> dict[str, float]:
-        """Without the formats' fields at their defaults, which all float32 layers share."""
+        """Return the traits, leaving out format fields at their defaults, as in float32 layers."""
         usual = LowPrecisionOp.model_fields.keys() - WeightedOp.model_fields.keys()
         usual -= self.identity().keys()
         traits = {name: n for name, n in super().traits().items() if name.split()[0] not in usual}

@@ -165,7 +165,7 @@ class Slice(MovingOp, OneInputOp, DefinedOp):
 
 
 def _sliced_index(index: Value, extent: Size, cut: tuple[int | None, ...]) -> Any:
-    """Of a slice that is not empty."""
+    """Return the input's index for an index into a slice, which must not be empty."""
     start, _, step = (n and min(max(n, -MAX_EXTENT), MAX_EXTENT) for n in cut)
     step = step or 1
     if start is None:

@@ -88,7 +88,10 @@ class RoiAlign(ManyInputOp):
         return y
 
     def _weights(self, start: float, stop: float, cells: int, size: int) -> Array:
-        """Of each pixel in each cell, along one axis: bilinear sampling is separable."""
+        """Return each pixel's weight in each cell along one axis.
+
+        Bilinear sampling is separable.
+        """
         cell = (stop - start if self.aligned else max(stop - start, 1)) / cells
         samples = self.samples or min(max(math.ceil(cell), 0), MOST_SAMPLES)
         places = start + (np.arange(cells * samples) + 0.5) * cell / max(samples, 1)

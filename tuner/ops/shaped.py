@@ -18,7 +18,7 @@ class ShapedOp(Op):
 
     @abstractmethod
     def shape(self) -> Sequence[int]:
-        """Of the output."""
+        """Return the output's shape."""
 
     def outputs(self) -> dict[str, Shape]:
         return {"y": tuple(self.shape())}
@@ -59,7 +59,7 @@ class ManyInputOp(ShapedOp):
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
-    """By NumPy's rule."""
+    """Broadcast shapes by NumPy's rule."""
     rank, result = max(map(len, shapes)), []
     for extents in zip(*((*[1] * (rank - len(shape)), *shape) for shape in shapes), strict=True):
         fixed = [*dict.fromkeys(n for n in extents if not holds_traced_size(n) and n != 1)]

@@ -41,7 +41,7 @@ class Step(NamedTuple):
     attributes: Mapping[str, Any]
 
     def at(self, shapes: Sequence[Dims]) -> StepOp:
-        """Its op, for operands of these shapes."""
+        """Return the step's op, for operands of these shapes."""
         fields = Workload(self.op, **find_op(self.op).infer(*shapes, **self.attributes)).fields
         tensors = [*fields.input_types().values(), *fields.output_types().values()]
         is_float = all(tensor.dtype == FLOAT32 for tensor in tensors)
@@ -52,7 +52,7 @@ class Step(NamedTuple):
         return fields
 
     def at_ranks(self, operands: Sequence[Any]) -> StepOp:
-        """Its op, for whatever depends on no extent."""
+        """Return the step's op with every extent 1, for what depends only on ranks."""
         return self.at([(1,) * len(operand.shape) for operand in operands])
 
     def __str__(self) -> str:

@@ -11,7 +11,10 @@ def span_of(kernel: int, dilation: int) -> int:
 def same_padding(
     name: str, sizes: Iterable[int], spans: Iterable[int], strides: Iterable[int]
 ) -> tuple[int, ...]:
-    """Before each axis, then after each. `same` puts an odd pixel last, and `same_lower` first."""
+    """Return the padding before each axis, and then after each.
+
+    `same` puts an odd pixel last, and `same_lower` puts it first.
+    """
     axes = zip(sizes, spans, strides, strict=True)
     totals = [max((size - 1) // stride * stride + span - size, 0) for size, span, stride in axes]
     less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]

@@ -16,7 +16,9 @@ from tuner.runtime.arguments import check_indices
 
 @dataclass(frozen=True)
 class Parameters:
-    """`types` has the inputs that are not bound, in calling order.
+    """The inputs of a kernel's call.
+
+    `types` has the inputs that are not bound, in calling order.
 
     `bound_indices` has a copy of each bound input that indexes a table of run-time size.
     """

@@ -153,7 +153,7 @@ def _ending(loop: TuningLoop, budget: Budget, may_converge: bool) -> str:
 
 
 def _closing_seconds(loops: Sequence[TuningLoop]) -> float:
-    """For the paused ones: getting back to each, and its final round."""
+    """Return the time needed to resume each paused loop and hold its final round."""
     paused = (loop for loop in loops if loop.result.state == "paused")
     return sum(loop.setup_seconds + loop.closing_seconds for loop in paused)
 

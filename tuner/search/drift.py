@@ -27,7 +27,7 @@ class Drift:
         self._usual = 0.0
 
     def note(self, trial: Trial) -> bool:
-        """Returns whether the usual time has moved, so that earlier corrections are out of date."""
+        """Record a trial's control time. Return whether earlier corrections are now out of date."""
         if trial.control:
             self._controls.append(trial.control)
             calm = statistics.median_low(sorted(self._controls)[: len(self._controls) // 2 + 1])

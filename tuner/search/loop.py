@@ -38,7 +38,9 @@ class Options:
 
 
 class TuningLoop:
-    """If the log has trials of the measurer's job, the loop continues from them.
+    """Tunes one workload.
+
+    If the log has trials of the measurer's job, the loop continues from them.
 
     `report` is called often, and may raise to stop the loop. The loops of a run share a `model`.
     """
@@ -115,7 +117,7 @@ class TuningLoop:
         self._report(self.result)
 
     def _stretch(self, budget: Budget, closes: bool, gives_up: Callable[[], bool]) -> bool:
-        """Returns whether it has held the final round."""
+        """Search until the budget is spent. Return whether the final round was held too."""
         with self._measuring(self.catalog) as self._measurer:
             self._keeps_builds = self._measurer.lookahead > 0
             if not self._favourites:

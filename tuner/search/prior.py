@@ -73,7 +73,10 @@ class Prior:
         return sum(p.space.part_of(c) == part for p in self._related for c, _ in p.results())
 
     def trust(self, points: Sequence[Point], labels: Array) -> float:
-        """From 0 to 1: how well it ranks the results so far, and how few those are."""
+        """Return the prior's weight, from 0 to 1.
+
+        It grows with how well the prior ranks the results so far, and decays with their number.
+        """
         agreement, count = rank_correlation(self.merits(points), labels), len(points)
         belief = (_CREDIT * _CREDIT_RESULTS + agreement * count) / (_CREDIT_RESULTS + count)
         return max(float(belief), 0.0) / (1 + (count / _HALF_LIFE) ** 2)

@@ -15,10 +15,13 @@ _SMALLEST_BATCH, _LARGEST_BATCH = 4, 128  # the largest is reached only by a lar
 
 
 class Proposer:
-    """`ready` holds configs that the search has reserved, and that are not yet submitted."""
+    """Asks the search for configs in batches, and tells it their results.
+
+    `ready` holds configs that the search has reserved, and that are not yet submitted.
+    """
 
     def __init__(self, search: Search, has_good_default: bool = True) -> None:
-        """Without defaults to start from, the first trials matter most, and each gets a fit."""
+        """Without a good default the first trials matter most, so each gets a new fit."""
         self.search = search
         self._smallest_batch = _SMALLEST_BATCH if has_good_default else 1
         self._most_thinking = math.inf if has_good_default else _THINKING_SECONDS
@@ -31,7 +34,7 @@ class Proposer:
         self._asking_seconds = 0.0
 
     def begin_with(self, configs: Sequence[Config], hints: Sequence[Trial]) -> None:
-        """`hints` are trials whose times are in doubt."""
+        """Queue the first configs, and learn from `hints`: trials whose times are in doubt."""
         timed = [trial for trial in hints if trial.latency]
         self.search.learn([(trial.config, trial.latency) for trial in timed])
         self._doubted = sorted(timed, key=lambda trial: trial.latency or 0.0)

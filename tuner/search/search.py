@@ -57,7 +57,7 @@ class Search:
         defaults: Sequence[Config],
         traits: Mapping[str, float],
     ) -> None:
-        """Before anything else: learn from a run's other searches, and teach them, under `key`.
+        """Share a model with a run's other searches, under `key`. Call it before anything else.
 
         `defaults` has a good config of each part of the space, the most promising first; or none.
         """

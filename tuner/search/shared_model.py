@@ -53,7 +53,10 @@ class Problem:
 
 
 class SharedModel:
-    """It is fitted when it is asked, if its problems' results have grown enough since."""
+    """A cost model for many problems.
+
+    It is refitted on use, once their results have grown enough.
+    """
 
     def __init__(self) -> None:
         self.problems: dict[Hashable, Problem] = {}

@@ -36,7 +36,9 @@ def tune_workloads(
     progress: Progress | None = None,
     offered: Sequence[type[Template[Any]]] = (),
 ) -> dict[Workload, Result]:
-    """Each has as many uses as it is listed. All are checked before the log is made.
+    """Tune some workloads within one budget, and return each one's result.
+
+    A workload has as many uses as it is listed. All are checked before the log is made.
 
     Any templates that are `offered` stand in for the registered ones.
     """

@@ -73,7 +73,7 @@ class GpuMemory:
 
 
 def array_type(value: Any) -> ArrayType | None:
-    """None for anything that is not an array of plain values."""
+    """Return an array's type, or None for anything that is not an array of plain values."""
     if isinstance(value, np.ndarray):
         if value.dtype.hasobject or type(value) not in (np.ndarray, np.memmap):
             return None

@@ -25,7 +25,7 @@ _ENVIRONMENT_BYTES = 256  # more than any system's `fenv_t`
 
 @dataclass(frozen=True)
 class CCompiler:
-    """It gives shared libraries. `command` takes the flags of GCC and Clang."""
+    """A compiler that builds shared libraries. `command` takes the flags of GCC and Clang."""
 
     command: tuple[str, ...]
     language: str  # as `-x` names it

@@ -90,7 +90,7 @@ extern "C" {_ENTRY} {{ $call, *tuner_kept; }}
 
 
 class CFunction(CompiledCode):
-    """`compiler` is a command; by default that of `CC` or `CXX`."""
+    """A function in a C or C++ file. `compiler` is a command; by default `CC` or `CXX`."""
 
     kind = "cpu"
 

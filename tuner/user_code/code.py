@@ -42,7 +42,10 @@ class Loaded(ABC):
 
 
 class Code(ABC):
-    """It must pickle, and need no compiler or device until it is built."""
+    """A user's kernel in some language, which builds and loads one config at a time.
+
+    It must pickle, and need no compiler or device until it is built.
+    """
 
     kind: ClassVar[str | None]
     """The kind of device that it is written for. None if it may use either."""

@@ -141,7 +141,10 @@ class CompiledCode(Code):
         return ArrayError(f"{self.function} cannot be called so: {problem} ({self.place()})")
 
     def _names(self, count: int) -> list[str]:
-        """Where the text does not tell them, the compiler will still say if the count is wrong."""
+        """Return the names of the function's parameters, or numbered ones.
+
+        Where the text does not tell them, the compiler will still say if the count is wrong.
+        """
         names = [parameter.name for parameter in self.source.parameters(count) or ()]
         are_known = all(names) and len(set(names)) == count
         return names if are_known else [f"argument_{number}" for number in range(count)]

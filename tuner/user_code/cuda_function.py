@@ -78,7 +78,7 @@ class _Parameter(NamedTuple):
 
 @dataclass(frozen=True)
 class _NamingCompiler(CudaCompiler):
-    """It also gives the mangled names of some expressions."""
+    """A CUDA compiler that also gives the mangled names of some expressions."""
 
     expressions: tuple[str, ...] = ()
 

@@ -14,7 +14,7 @@ _TRITON_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "noinl
 
 
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Whatever can be imported goes by name, and what a script or a notebook defines by value.
+    """Pickles importable code by name, and what a script or a notebook defines by value.
 
     Beyond cloudpickle, that holds for what decorators make of a function, and what they wrap.
     """

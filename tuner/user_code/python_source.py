@@ -40,8 +40,11 @@ def innermost(function: Any) -> Any:
 
 
 class _Reader:
-    """It leaves out state, which a call may change: the data in lists, dicts, arrays and objects,
-    whatever the code assigns to, and the compiled functions that it keeps."""
+    """Collects the text of a callable and of the user's code that it reaches.
+
+    It leaves out state, which a call may change: the data in lists, dicts, arrays and objects,
+    whatever the code assigns to, and the compiled functions that it keeps.
+    """
 
     def __init__(self, root: Any) -> None:
         # An installed package's kernel is its own code. A builtin, such as a tuple, has no package.
@@ -170,7 +173,9 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 @functools.lru_cache(maxsize=4096)
 def _text_of(code: CodeType) -> str:
-    """It is remembered, since the file may be edited while the old code still runs.
+    """Return a function's normalised source.
+
+    It is cached, since the file may be edited while the old code still runs.
 
     Code with no file, as from `python -c`, is known by its instructions.
     """
@@ -208,7 +213,7 @@ def _defines(node: ast.AST, code: CodeType) -> bool:
 
 
 def _spell(node: ast.AST) -> str:
-    """Our own decorator is left out, so that giving a knob more values is no edit."""
+    """Return a node's text without `@autotune`, so that new knob values change no digest."""
     if isinstance(node, ast.FunctionDef):
         node.decorator_list = [d for d in node.decorator_list if "autotune(" not in ast.unparse(d)]
     return ast.unparse(node)

@@ -25,7 +25,7 @@ class Block(NamedTuple):
 
 
 class SampleArray(NamedTuple):
-    """`offset` is that of its first element, in its block."""
+    """One array among the samples. `offset` is that of its first element, in its block."""
 
     label: str
     arguments: frozenset[str]  # the names of those that hold it

@@ -73,7 +73,7 @@ def _find(names: Sequence[str], folders: Sequence[Path]) -> list[Path]:
 
 
 def _read(path: Path) -> str:
-    """Each byte is a character, whatever the encoding, and line ends are made alike.
+    """Return a file's text as Latin-1, with uniform line ends.
 
     A library's text is its hash.
     """

@@ -94,7 +94,10 @@ class UserTemplate(Template[KernelOp]):
 
     @cached_property
     def samples(self) -> Samples:
-        """They run a user's code and may be large, so only a measuring process asks for them."""
+        """The sample arguments.
+
+        They run a user's code and may be large, so only a child asks for them.
+        """
         if self.samples_file:
             stored: Samples = pickle.loads(self.samples_file.read_bytes())
             return stored
@@ -119,7 +122,7 @@ class UserTemplate(Template[KernelOp]):
 
     @cached_property
     def _stand_ins(self) -> Named:
-        """With no call, an argument that is not in the workload's key is None."""
+        """The arguments as `valid` sees them. With no call, one that is not in the key is None."""
         if self.arguments is not None:
             return self.arguments
         fields = self._sample_fields

@@ -18,7 +18,7 @@ from tuner.templates.sizes import count
 
 
 class BlockPanels(NamedTuple):
-    """Each is [vector, word or block, lane]."""
+    """The packed weights, scales and zero points. Each is [vector, word or block, lane]."""
 
     words: Tensor
     scales: Tensor
@@ -26,7 +26,7 @@ class BlockPanels(NamedTuple):
 
     @classmethod
     def pack(cls, k: Builder, words: int, lanes: int) -> Self:
-        """From a kernel's `weight`, `weight_scale` and `weight_zero`. An output has `words`."""
+        """Pack a kernel's `weight`, `weight_scale` and `weight_zero`: `words` to an output."""
         zeros = _pack_by_block(k, given, lanes) if (given := k.get("weight_zero")) else None
         packed = _pack_words(k, k["weight"], words, lanes)
         return cls(packed, _pack_by_block(k, k["weight_scale"], lanes), zeros)

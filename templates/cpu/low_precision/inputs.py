@@ -16,7 +16,7 @@ _CHAINS = 4
 
 
 def at_least(k: Builder, value: Expr, low: Expr | float) -> Expr:
-    """In one instruction. NaN gives the bound."""
+    """Return the maximum of `value` and `low`, in one instruction. NaN gives `low`."""
     value = k.let(value, "value")
     return k.let(e.select(value > low, value, low), "value")
 
@@ -43,7 +43,10 @@ def pieces(k: Builder, length: int, widest: int) -> Iterator[tuple[Index, int]]:
 
 
 class Inputs:
-    """`x` has its channels last. After `open`, in each task, `scale` and `zero` are x's own."""
+    """Reads a layer's input, and converts it for the products.
+
+    `x` has its channels last. After `open`, in each task, `scale` and `zero` are x's own.
+    """
 
     def __init__(
         self, k: Builder, op: LowPrecisionOp, arithmetic: Arithmetic, lanes: int, threads: int

@@ -26,7 +26,9 @@ _MOST_VECTORS = 8
 
 
 class Results:
-    """`y` has its channels last. Call `open` in each task, and `begin` for each tile's channels.
+    """Scales a tile's sums, applies the epilogue, and stores them.
+
+    `y` has its channels last. Call `open` in each task, and `begin` for each tile's channels.
 
     What belongs to those channels is then in scratch, which leaves the registers to the sums.
     """
@@ -132,7 +134,7 @@ class Results:
             y.store(v * lanes, value=value, active=width - v * lanes)
 
     def finish(self) -> None:
-        """After the last stage."""
+        """Copy the result to channels first, if the op wants that. Call it after the last stage."""
         if not self._op.channels_last:
             copy_images(self._k, self.y, self._k["y"].permute(0, 2, 3, 1))
 

@@ -17,7 +17,10 @@ from tuner.templates.cpu.low_precision.words import IN_16_BITS, WORD_BYTES, Pane
 
 
 class WidePairs:
-    """`staged` is [thread, row, term]. Call `open` in each task."""
+    """Multiplies bytes as 16-bit values, which cannot saturate.
+
+    `staged` is [thread, row, term]. Call `open` in each task.
+    """
 
     def __init__(self, k: Builder, panels: Panels, staged: Tensor) -> None:
         self._k, self._panels, self._staged = k, panels, staged

@@ -118,7 +118,7 @@ class CpuWordWindows(Template[GroupConv2d]):
         }
 
     def _staged_bytes(self, rows: int, vectors: int) -> int:
-        """At most: in words of two terms."""
+        """Return an upper bound on the staged input's bytes, taking two terms to a word."""
         op = self.op
         words = count(op.group_inputs, 2) * (1 if self._is_shared else vectors * self.device.lanes)
         return ((rows - 1) * op.stride[0] + op.span[0]) * op.padded_size[1] * words * WORD_BYTES
@@ -247,7 +247,10 @@ class _Kernel:
                 staged.store((v * self.words + word) * self.vector, value=value)
 
     def _stage_neighbours(self, x: Tensor, line: Tensor, channels: int) -> None:
-        """From the right, each word is the one before it with a new column shifted in."""
+        """Stage a row as words that each hold neighbouring columns.
+
+        From the right, each word is the one before it with a new column shifted in.
+        """
         k, op, lanes, bits = self.k, self.op, self.lanes, 32 // self.way.terms
         (_, left, _, right), width, step = op.padding, op.in_size[1], op.dilation[1]
         inputs, spacing = self.inputs, self.spacing

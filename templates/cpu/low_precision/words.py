@@ -49,7 +49,7 @@ class Arithmetic:
 
     @property
     def terms(self) -> int:
-        """In a word."""
+        """The number of terms in a word."""
         return WORD_BYTES // self.x_dtype.itemsize
 
     @property
@@ -94,7 +94,10 @@ class Panels:
         shape: tuple[int, int],
         pads_rows: bool = False,
     ) -> None:
-        """`shape` is the groups that begin a panel, and the lanes."""
+        """Pack a layer's weight into panels of words.
+
+        `shape` is the groups that begin a panel, and the lanes.
+        """
         channels, inputs, height, width = (*op.weight_shape(), 1, 1)[:4]
         (groups, self.lanes), terms = shape, arithmetic.terms
         row = count(width * inputs, terms) * terms if pads_rows else width * inputs

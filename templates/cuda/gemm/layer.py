@@ -34,7 +34,10 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Layer:
-    """`inputs` and `outputs` are the channels of one group, and `rows` are the typical ones."""
+    """The sizes of a layer, seen as a matrix product.
+
+    `inputs` and `outputs` are the channels of one group, and `rows` are the typical ones.
+    """
 
     rows: int
     groups: int
@@ -82,7 +85,10 @@ class Layer:
         return channel, down, across
 
     def window(self, k: Builder, x: Tensor, group: Index, pixel: tuple[Index, ...]) -> Window:
-        """`x` is as images, and `pixel` is the image, row and column of an output."""
+        """Return the window of x that one output pixel reads.
+
+        `x` is as images, and `pixel` is the image, row and column of an output.
+        """
         image, *place = pixel
         axes = zip(place, self.axes, strict=True)
         starts = tuple(k.let(at * axis.stride - axis.before, "start") for at, axis in axes)

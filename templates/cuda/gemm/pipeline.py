@@ -65,7 +65,7 @@ class ThreadTile(Protocol):
     def multiply(self, x: Slabs, weight: Slabs, stage: Index) -> None: ...
 
     def rows(self) -> Iterator[tuple[Index, list[Expr]]]:
-        """Each of its rows in the block, with the sums of its columns."""
+        """Yield each of this thread's rows in the block, with the sums of its columns."""
 
 
 class GemmTemplate(Template[WeightedOp]):
@@ -91,7 +91,7 @@ class GemmTemplate(Template[WeightedOp]):
 
     @cached_property
     def formats(self) -> tuple[DType, DType, DType]:
-        """Of x, the weight and y."""
+        """The dtypes of x, the weight and y."""
         types = self.op.input_types() | self.op.output_types()
         return types["x"].dtype, types["weight"].dtype, types["y"].dtype
 

@@ -30,7 +30,10 @@ class Shares(NamedTuple):
 
 class Slabs:
     def __init__(self, k: Builder, name: str, shape: tuple[int, int, int], dtype: DType) -> None:
-        """`shape` is the stages, the lines and the terms. A line has at most eight chunks."""
+        """Allocate the ring in shared memory.
+
+        `shape` is the stages, the lines and the terms. A line has at most eight chunks.
+        """
         self._k, self.dtype, self.chunk = k, dtype, CHUNK_BYTES // dtype.itemsize
         _, self._lines, self._depth = shape
         self._memory = k.shared(name, *shape, dtype=dtype)

@@ -27,7 +27,10 @@ _STEP_CHUNKS = 2
 
 
 class _WarpTile:
-    """`gpu_operations` says which thread holds which element of a fragment."""
+    """A warp's tile of accumulator fragments.
+
+    `gpu_operations` says which thread holds which element of a fragment.
+    """
 
     def __init__(self, k: Builder, config: Config) -> None:
         self._k, self._config = k, config

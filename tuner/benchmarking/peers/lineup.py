@@ -56,7 +56,7 @@ class Lineup:
     def for_model(
         self, model: OnnxModel | None, feed: Arrays, sizes: Mapping[str, int], threads: int
     ) -> Entrants:
-        """`model` is None for a graph that has no ONNX form."""
+        """Set up the peers for a model. `model` is None for a graph that has no ONNX form."""
 
         def set_up(name: str) -> Iterable[Runner]:
             if model is None:

@@ -80,7 +80,7 @@ def onnx_forms(workload: Workload, inputs: Arrays) -> Iterator[OnnxForm]:
 
 
 def _spellings(workload: Workload, weights: Arrays) -> Iterator[Spelling]:
-    """Each computes "result"."""
+    """Yield each way to write a workload as ONNX nodes. Its output is named "result"."""
     kind, attributes = operator = _operator(workload)
     is_float = workload.output_types["y"].dtype.is_float
     activation = _ACTIVATIONS.get(getattr(workload, "activation", "none"), []) if is_float else []

@@ -19,7 +19,7 @@ _FATAL_ONLY = 4  # a failure is reported from its exception
 def for_model(
     model: OnnxModel, feed: Arrays, sizes: Mapping[str, int], threads: int
 ) -> Iterator[Runner]:
-    """It is told the run-time sizes, so that it may optimise for them."""
+    """Yield a runner for a model. Its session is told the run-time sizes, to optimise for them."""
     yield Runner("onnxruntime", partial(_session(model, threads, sizes).run, None, feed), list)
 
 

@@ -62,7 +62,7 @@ def eager(workload: Workload, inputs: Arrays, device: str = "cpu") -> Iterator[R
 
 
 def one_dnn(workload: Workload, inputs: Arrays) -> Iterator[Runner]:
-    """With packed weights, and the activation fused."""
+    """Yield runners for oneDNN's kernels, with packed weights and the activation fused."""
     x, weight, bias = map(_tensors(workload, inputs, "cpu").get, ("x", "weight", "bias"))
     if x is None or weight is None or workload.residual:
         raise UnsupportedError("it is set up only for dense and convolution, with no residual")

@@ -45,7 +45,7 @@ _LARGE = 240  # a size at which nothing that depends on it is a view, or empty
 
 
 class Address(NamedTuple):
-    """So many bytes into an argument. With run-time sizes, the workspace has `level`s instead."""
+    """An offset in bytes into an argument. With run-time sizes, the workspace has a `level`."""
 
     argument: str
     offset: int = 0
@@ -123,7 +123,10 @@ class Assembly:
         return self._addresses[place.memory]
 
     def source(self, function: str, place: Place) -> Address:
-        """Of what a step of `pack` or `run` reads. `pack` reads constants as they were given."""
+        """Return the address that a step of `pack` or `run` reads.
+
+        `pack` reads constants as they were given.
+        """
         if function == "pack" and isinstance(place.memory, Value):
             return self._originals[place.memory]
         return self.address(place)
@@ -193,7 +196,7 @@ class Assembly:
 
 
 def _general_workloads(graph: Graph, typical: Sizes) -> dict[Node, Workload]:
-    """Each node's at the typical sizes, unless it has nothing to compute at those alone."""
+    """Return each node's workload at typical sizes, or at large ones if it is empty there."""
     workloads = workloads_at(graph.nodes, graph.inputs, typical)
     large = Substitution(dict.fromkeys(typical, _LARGE))
     return {

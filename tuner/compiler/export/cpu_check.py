@@ -24,7 +24,7 @@ _CPUID = bytes.fromhex(
 
 
 def baseline_attributes(isa: InstructionSet) -> str:
-    """For a function that runs before the check, and must need no more than any CPU has."""
+    """Return LLVM attributes for a function that runs before the check, and so on any CPU."""
     return 'nounwind "target-features"="+sse2"' if isa.architecture == "x86_64" else "nounwind"
 
 
@@ -82,7 +82,10 @@ def _arm_check(extensions: Sequence[Extension]) -> tuple[list[str], str]:
 
 
 def _test_bit(number: int, call: str, bit: int) -> list[str]:
-    """`%has.N` is whether the CPU has the instruction set and the first N extensions."""
+    """Return the lines that test one feature bit.
+
+    `%has.N` is whether the CPU has the instruction set and the first N extensions.
+    """
     return [
         f"  %word.{number} = call i64 {call}",
         f"  %shifted.{number} = lshr i64 %word.{number}, {bit}",

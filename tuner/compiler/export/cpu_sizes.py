@@ -16,7 +16,9 @@ DECLARATIONS = "\n".join(
 
 
 class SizePrinter:
-    """Each expression is printed once. All lie in the entry block, so any step may use them.
+    """Prints the computation of a function's symbolic sizes.
+
+    Each expression is printed once. All lie in the entry block, so any step may use them.
 
     It gathers the faults for which sizes are refused, overflow among them. Without an assembly, it
     serves a function that has no run-time sizes.

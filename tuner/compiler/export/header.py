@@ -33,7 +33,7 @@ _MEANINGS = {
 
 
 def parameters(assembly: Assembly, is_gpu: bool = False) -> dict[str, dict[str, str]]:
-    """For `pack` and `run`: each parameter's name and type."""
+    """Return the names and C types of the parameters of `pack` and `run`."""
     stream = {"stream": "void *"} if is_gpu else {}
     pack = {item.name: f"const {item.type.dtype.c_type} *" for item in assembly.constants} | {
         PACKED: "void *"

@@ -15,13 +15,16 @@ _LONGEST = 60
 
 
 class Names:
-    """No two differ only in case, as each is part of a macro's name too."""
+    """Gives out distinct C names.
+
+    No two differ only in case, as each is part of a macro's name too.
+    """
 
     def __init__(self) -> None:
         self._taken = set(_RESERVED.split())
 
     def add(self, label: str, position: str) -> str:
-        """`position` is the name that it has by its place, such as `input0`."""
+        """Return a new C name for a label. `position` is its name by place, such as `input0`."""
         name = "_".join(re.findall(r"[A-Za-z0-9]+", label))[:_LONGEST]
         if not name[:1].isalpha():
             name = "_".join(filter(None, [position, name]))

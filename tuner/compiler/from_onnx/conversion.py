@@ -116,7 +116,10 @@ class Conversion:
 
 
 def _widens_a_weight(site: Site) -> bool:
-    """Such a node stays in the graph, so that a layer can read the weight in its own size."""
+    """Whether a node converts a narrow constant weight to floats.
+
+    Such a node stays in the graph, so that a layer can read the weight in its own size.
+    """
     operator, x = operator_of(site.node), site.inputs[0] if site.inputs else None
     if not isinstance(x, np.ndarray) or x.ndim < 2:
         return False

@@ -17,7 +17,10 @@ def has_definition(node: Any, opset: int) -> bool:
 
 
 def defining_nodes(node: Any, inputs: Sequence[Tensor | None], opset: int) -> tuple[int, list[Any]]:
-    """With the opset that they belong to. They have the node's name, inputs and outputs."""
+    """Return the opset of a node's definition, and the nodes of that definition.
+
+    They have the node's name, inputs and outputs.
+    """
     if not has_definition(node, opset):
         raise UnsupportedError
     schema = _schema(node, opset)

@@ -36,7 +36,10 @@ _BETWEEN = "it lies between nodes that tuner lacks"
 
 
 class FallbackBuilder:
-    """`tensors` is the importer's own table, which fills as it goes."""
+    """Collects the nodes that are left to ONNX Runtime, while a model is imported.
+
+    `tensors` is the importer's own table, which fills as it goes.
+    """
 
     def __init__(
         self,
@@ -171,7 +174,10 @@ class FallbackBuilder:
             raise ModelError(f"the output {name!r} is a constant of {error}") from None
 
     def _replace_by_inputs(self, names: Collection[str]) -> None:
-        """These were imported, which gave them exact types, but a piece computes them."""
+        """Turn the named tensors into inputs of the graph, since a piece computes them.
+
+        They were imported only to give them exact types.
+        """
         owners: dict[Value, str] = {}  # several names may stand for one value
         for name, tensor in self._tensors.items():
             if isinstance(tensor, Value) and tensor.data is None:
@@ -202,7 +208,7 @@ class FallbackBuilder:
 
 
 def _type_from_text(text: str, shape: Sequence[Any] | None = None) -> Any:
-    """From ONNX Runtime's spelling, such as `seq(tensor(float))`."""
+    """Return the ONNX type that ONNX Runtime spells as, say, `seq(tensor(float))`."""
     kind, inner = re.findall(r"(\w+)\((.*)\)", text)[0]
     if kind == "seq":
         return helper.make_sequence_type_proto(_type_from_text(inner))

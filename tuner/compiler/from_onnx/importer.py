@@ -176,7 +176,7 @@ class _Importer:
 
 
 def _needed_nodes(graph: Any) -> list[Any]:
-    """Those that some output depends on."""
+    """Return the nodes that some output depends on."""
     needed, kept = {output.name for output in graph.output}, []
     for node in reversed(graph.node):
         if needed.intersection(node.output):

@@ -121,7 +121,7 @@ class Site:
         return self.graph.apply(op, *inputs, name=self.name, **attributes)
 
     def reshape(self, x: Value, groups: Sequence[Sequence[int] | int]) -> Value:
-        """Each new size is a number, or the product of some axes."""
+        """Reshape x. Each new size is a number, or the product of some of x's axes."""
         return self._value(
             "reshape", x, to=[g if isinstance(g, int) else [(0, a) for a in g] for g in groups]
         )
@@ -147,7 +147,7 @@ class Site:
         return self._value("tuner.sizes", values=[size])
 
     def filled(self, shape: Sequence[Size], value: Any) -> Value:
-        """`value` is a NumPy scalar, whose dtype the result has."""
+        """Return a tensor that is filled with a NumPy scalar, and has its dtype."""
         return self._value("broadcast", as_value(np.asarray(value), self.graph, ""), to=shape)
 
     def _value(self, op: str, /, *inputs: Any, **attributes: Any) -> Value:
@@ -164,7 +164,7 @@ def name_of(node: Any) -> str:
 
 
 def operator_of(node: Any) -> str:
-    """Its type, after its domain unless that is the standard one."""
+    """Return a node's op type, prefixed with its domain unless that is the standard one."""
     return str(node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}")
 
 
@@ -197,7 +197,7 @@ def as_value(tensor: Tensor, graph: GraphInterface, name: str) -> Value:
 
 
 def dtype_of(number: int) -> DType:
-    """From ONNX's number for it."""
+    """Return the dtype that has this number in ONNX."""
     name = onnx.helper.tensor_dtype_to_np_dtype(number)
     if str(name) not in DTYPES:
         raise UnsupportedError(name)

@@ -23,7 +23,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str = "default",
 ) -> Callable[..., Any]:
-    """`options` are the fields of `Options`."""
+    """Compile a graph for `torch.compile`. `options` are the fields of `Options`."""
     settings = Options.read(options, mode)
     may_warn = _is_first_whole_graph(module)
     tensors = [x for x in examples if isinstance(x, torch.Tensor)]
@@ -59,7 +59,7 @@ def backend(
 
 
 def _warning_once(eager: Callable[..., Any]) -> Callable[..., Any]:
-    """It warns on its first call, as PyTorch hides the warnings of a compilation."""
+    """Wrap a function to warn on its first call, as PyTorch hides a compilation's warnings."""
     warn = cache(partial(report.warn_of_nothing, _NEEDS_GRADIENTS))
 
     def run(*arguments: Any) -> Any:
@@ -79,7 +79,10 @@ def _is_first_whole_graph(module: fx.GraphModule) -> bool:
 
 
 def _fold_linear_inputs(module: fx.GraphModule) -> None:
-    """On a transposed input, PyTorch would make `linear` a batched product with copied weights."""
+    """Make the input of each `linear` contiguous.
+
+    On a transposed input, PyTorch would make `linear` a batched product with copied weights.
+    """
     for node in module.graph.nodes:
         if node.target is torch.nn.functional.linear and node.args:
             with module.graph.inserting_before(node):

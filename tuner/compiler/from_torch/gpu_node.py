@@ -40,7 +40,7 @@ class GpuNode:
         return [(self._node.name, workload)] if workload else []
 
     def workload(self, shape: tuple[int, ...]) -> Workload | None:
-        """None for a form that no kernel has, such as a bias that is a matrix."""
+        """Return the node's workload, or None if no kernel fits it, as with a matrix as bias."""
         given, operands = self._given, self._operands(example)
         if "bias" in operands and operands["bias"].ndim != 1:
             return None

@@ -52,7 +52,10 @@ class Assignment:
 
 
 class GraphBuilder:
-    """`own` are the places of the module's parameters and buffers."""
+    """Builds one ATen graph, once its weights are known.
+
+    `own` are the places of the module's parameters and buffers.
+    """
 
     def __init__(
         self, module: fx.GraphModule, own: Collection[int], options: Options, may_warn: bool
@@ -129,7 +132,7 @@ class GraphBuilder:
         return rewritten(self._module, {**parts, **fixed})
 
     def _values(self, nodes: Collection[fx.Node], arguments: list[Any]) -> dict[fx.Node, Any]:
-        """Of some nodes that are computed from weights alone."""
+        """Evaluate some nodes that are computed from weights alone."""
         values, needed = dict(zip(self.inputs, arguments, strict=True)), roles.ancestors(nodes)
         for node in self._nodes:
             if node in needed and node not in values:

@@ -71,7 +71,10 @@ def _batch_norm(
 def _gpu_batch_norm(
     apply: Apply, *, input: Any, weight: Any, bias: Any, eps: float, **rest: Any
 ) -> Any:
-    """Nothing watches a GPU's buffers, so its scale and its shift are computed on each call."""
+    """Convert a batch norm on a GPU.
+
+    Nothing watches a GPU's buffers, so its scale and its shift are computed on each call.
+    """
     deviation = apply("sqrt", apply("add", rest["running_var"], eps))
     scale = apply("divide", 1 if weight is None else weight, deviation)
     centre = apply("multiply", rest["running_mean"], scale)

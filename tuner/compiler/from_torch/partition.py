@@ -55,7 +55,11 @@ def reason_to_leave(
     device: str,
     is_gpu: bool,
 ) -> str | None:
-    """None if tuner can compute it. `own` comes of the module's tensors; `weights` are constant."""
+    """Return why a node must stay in PyTorch, or None if tuner can compute it.
+
+    `own` are the nodes that derive from the module's tensors, and `weights` those that are
+    constant.
+    """
     operators = GPU_OPERATORS if is_gpu else OPERATORS
     if node.target not in operators:
         return _NO_KERNEL
@@ -98,7 +102,7 @@ def reason_to_leave(
 
 
 def had_gpu_kernel(node: fx.Node) -> bool:
-    """In version 0.1."""
+    """Whether version 0.1 had a GPU kernel for a node."""
     if node.target is aten.mean.dim:
         given = arguments(node)
         return is_pool(example(given["self"]).ndim, given["dim"] or [])
@@ -112,8 +116,10 @@ def aliased_views(graph: fx.Graph) -> set[fx.Node]:
 
 
 def pieces(nodes: Sequence[fx.Node], taken: Collection[fx.Node]) -> list[list[fx.Node]]:
-    """In an order in which they can run. Only a node that PyTorch must compute between two of ours
-    parts them."""
+    """Group the `taken` nodes into pieces, in an order in which they can run.
+
+    Two nodes are in different pieces only if PyTorch must compute another between them.
+    """
     levels: dict[fx.Node, int] = {}
     ours = {*taken, *(n for n in nodes if n.target is operator.getitem and n.args[0] in taken)}
     for node in nodes:

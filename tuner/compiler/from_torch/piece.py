@@ -72,7 +72,7 @@ class Piece(ABC):
         self._output_orders = [np.argsort(memory_order(node)).tolist() for node in self.outputs]
 
     def workloads(self) -> list[tuple[str, Workload]]:
-        """Those that can be tuned, each with its node's name."""
+        """Return the workloads that can be tuned, each with its node's name."""
         return [(node.name, w) for node, w in self._typical_workloads() if w.op in _TUNED_OPS]
 
     def without_kernels(self, target: ResolvedTarget) -> set[str]:
@@ -122,7 +122,7 @@ class CpuPiece(Piece):
 
 
 class GpuPiece(Piece):
-    """It works in PyTorch's current stream, and PyTorch allocates its results."""
+    """A piece on a GPU. It works in PyTorch's current stream, and PyTorch allocates its results."""
 
     operators = GPU_OPERATORS
 

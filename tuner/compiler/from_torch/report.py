@@ -10,7 +10,10 @@ entries: deque[Entry] = deque(maxlen=100_000)
 
 
 def torch_report(clear: bool = False) -> list[Entry]:
-    """For every graph that has run so far. What stayed behind has the source `pytorch`."""
+    """Return an entry for each node of every graph that has run so far.
+
+    A node that stayed in PyTorch has the source `pytorch`.
+    """
     report = list(entries)
     if clear:
         entries.clear()

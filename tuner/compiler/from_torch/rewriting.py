@@ -29,7 +29,10 @@ class Precomputed:
 def rewritten(
     module: fx.GraphModule, parts: Mapping[tuple[fx.Node, ...], Part]
 ) -> Callable[..., Any]:
-    """Each part runs when its first result is needed, by which time its inputs can be made."""
+    """Return the graph as a callable, with each part in place of its nodes.
+
+    Each part runs when its first result is needed, by which time its inputs can be made.
+    """
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     owners = {node: part for nodes, part in parts.items() for node in nodes}
     for wanted in module.graph.nodes:

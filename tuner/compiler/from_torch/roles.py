@@ -21,7 +21,7 @@ _LARGE_WEIGHT = 1 << 16  # elements
 
 
 def derived_from(graph: fx.Graph, tensors: Collection[fx.Node]) -> set[fx.Node]:
-    """Some inputs, and what is computed from them alone, such as a frozen batch norm's scale."""
+    """Return some inputs and the nodes computed from them alone, such as a batch norm's scale."""
     found = set(tensors)
     for node in graph.nodes:
         sources = node.all_input_nodes

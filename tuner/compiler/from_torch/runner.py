@@ -30,7 +30,7 @@ class _Build:
 
 
 class Runner:
-    """It builds on its first call, when it sees the weights.
+    """The callable that PyTorch gets for a graph. It builds on its first call, given the weights.
 
     `parameters` and `buffers` are the places of a module's own tensors among the arguments.
     """
@@ -79,7 +79,7 @@ class Runner:
         return tuple([arguments[place].data_ptr() for place in self._weights])
 
     def _for_new_tensors(self, arguments: list[Any]) -> _Build:
-        """They are another module's, or some have been assigned anew in one that was seen."""
+        """Return a build for weights at new addresses: another module's, or ones assigned anew."""
         if not self._built:
             return self._first_build(arguments)
         addresses = self._addresses(arguments)

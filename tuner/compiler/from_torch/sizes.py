@@ -35,7 +35,7 @@ class Symbols:
         }
 
     def size(self, given: Any) -> Size | None:
-        """None for anything but arithmetic on the symbols."""
+        """Convert a PyTorch size. Return None for anything but arithmetic on the symbols."""
         if isinstance(given, torch.SymInt):
             return self._converted(given.node.expr)
         return given if isinstance(given, int) else None

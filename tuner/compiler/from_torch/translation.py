@@ -39,7 +39,7 @@ def memory_of(node: fx.Node) -> object:
 
 
 def memory_order(node: fx.Node) -> list[int]:
-    """Its axes, the slowest first. The nodes that follow were traced with these strides."""
+    """Return a node's axes, the slowest first. Later nodes were traced with these strides."""
     strides = list(map(hint, example(node).stride()))
     sizes = list(map(hint, example(node).shape))
     # An axis of one element may lie anywhere, and stays where it is.
@@ -52,14 +52,14 @@ def typical_shape(node: fx.Node) -> Dims:
 
 
 def arguments(node: Any) -> dict[str, Any]:
-    """By their names in the operator's schema, with its defaults."""
+    """Return a node's arguments by their names in the operator's schema, with its defaults."""
     schema = node.target._schema.arguments
     given = dict(zip((item.name for item in schema), node.args, strict=False)) | dict(node.kwargs)
     return {item.name: given.get(item.name, item.default_value) for item in schema}
 
 
 def tensor_inputs(nodes: Sequence[fx.Node]) -> list[fx.Node]:
-    """Those that the nodes read, and do not make."""
+    """Return the tensors that some nodes read, and do not make."""
     read = dict.fromkeys(source for node in nodes for source in node.all_input_nodes)
     made = set(nodes)
     return [n for n in read if n not in made and isinstance(example(n), torch.Tensor)]
@@ -82,8 +82,11 @@ def translate(
     weights: Mapping[fx.Node, Any],
     operators: Operators,
 ) -> Graph:
-    """Its inputs are the `tensor_inputs` that are not weights, each in its `memory_order`; and then
-    for each of the `size_inputs` an empty matrix with so many rows."""
+    """Return a `Graph` that computes some nodes' `outputs`.
+
+    Its inputs are the `tensor_inputs` that are not weights, each in its `memory_order`; and then
+    for each of the `size_inputs` an empty matrix with so many rows.
+    """
     graph, values, symbols = Graph(), dict[fx.Node, Any](), Symbols(nodes[0].graph)
     for source in tensor_inputs(nodes):
         if source in weights:

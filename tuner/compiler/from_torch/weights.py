@@ -41,7 +41,7 @@ class Watch:
         self._digest = Digest([_span(tensors[n]) for n in self._hashed], threads)
 
     def read(self, arguments: Sequence[Any]) -> State:
-        """For a call whose tensors lie at the same addresses."""
+        """Return the weights' present state, for a call whose tensors lie at the same addresses."""
         return State([arguments[place]._version for place in self._counted], self._digest.read())
 
     def changed(self, before: State, after: State) -> set[int]:

@@ -59,7 +59,7 @@ class GpuExecutable(Executable["GpuCall"]):
 
 
 class GpuCall(Call):
-    """Its caller keeps threads apart, and the context current."""
+    """A plan at given sizes on a GPU. Its caller must hold a lock, and make the context current."""
 
     def __init__(self, executable: GpuExecutable, sizes: Sizes, workload_of: WorkloadOf) -> None:
         super().__init__(executable, sizes, workload_of)

@@ -30,7 +30,7 @@ Outputs = Sequence[Any] | Callable[[tuple[int, ...], str], Any] | None
 
 
 class GpuStage:
-    """It takes the graph for its own. Each stream has an arena, which all sizes share."""
+    """Runs one graph on a GPU, and owns that graph. Each stream has one arena for all sizes."""
 
     def __init__(
         self, graph: Graph, model_inputs: ModelInputs, scheduler: Scheduler, shared: PackedWeights

@@ -24,7 +24,9 @@ _ABSOLUTE, _ARENA, _ARRAYS = range(3)
 
 
 class Steps:
-    """`actions` has those of each step. They run on the memory that was last given to `place`.
+    """The actions that queue a plan's steps in a stream.
+
+    `actions` has those of each step. They run on the memory that was last given to `place`.
 
     `input_checks` read only what a call is given, and come before all of it.
     """

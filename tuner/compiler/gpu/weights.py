@@ -15,7 +15,7 @@ from tuner.runtime.cuda.transfers import Transfers
 
 
 class GpuWeights(Weights[GpuArray]):
-    """Each is complete when it is returned, so any stream may read it."""
+    """Uploads and packs constants. Each is complete when returned, so any stream may read it."""
 
     def __init__(self, graph: Graph, shared: PackedWeights, gpu: Gpu) -> None:
         super().__init__(graph, shared)

@@ -45,7 +45,7 @@ class Cost:
 
     @property
     def least(self) -> float:
-        """For the untuned and the tuned build, and a few turns of each after warming up."""
+        """The shortest round's seconds: the untuned and tuned builds, and a few turns of each."""
         return 2 * (self.compiling + self.packing + (FEWEST_TURNS + 3) * self.turn)
 
     def allowance(self, tuning_seconds: float) -> float:

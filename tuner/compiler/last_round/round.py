@@ -56,7 +56,9 @@ _DEFAULTS_KEPT = "the tuned schedules did not make the whole model faster, so th
 
 
 class LastRound:
-    """It updates the log and the `results`, and ends at the `deadline` or as soon after as it can.
+    """Times each workload's finalists inside the model, and keeps the fastest.
+
+    It updates the log and the `results`, and ends at the `deadline` or as soon after as it can.
 
     It runs in this process, so it refuses to start unless the job has verified every default.
     """

@@ -67,7 +67,10 @@ class _Mover:
             self.nodes.append(Node("transpose", (last,), (first,), back, f"{first.name}, back"))
 
     def _changes(self, node: Node, rank: int) -> dict[str, Any] | None:
-        """To its attributes, if it should move. Convolutions and pools lead; the rest follow."""
+        """Return a node's changed attributes for channels last, or None if it should not move.
+
+        Convolutions and pools move first, and the other nodes follow their inputs.
+        """
         op = find_op(node.op)
         is_first = op.channel_axis(**node.attributes) == 1
         if node.op in _CONVOLUTIONS or issubclass(op, AdaptivePool):

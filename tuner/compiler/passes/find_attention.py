@@ -24,7 +24,7 @@ _Leading = tuple[Size, ...]  # the axes before a matrix's two
 
 
 class _Mask(NamedTuple):
-    """It is added. Or it selects: then `fill` takes the place of the scores that it hides."""
+    """A mask that is added to the scores, or else one that replaces hidden scores with `fill`."""
 
     value: Value
     leading: _Leading  # of the scores that it is applied to
@@ -111,7 +111,10 @@ def _scores_of(r: Rewriter, value: Value, depth: int) -> _Scores | None:
 
 
 def _batch_and_heads(r: Rewriter, query: Value, scores: _Scores) -> _Leading:
-    """Where the two are merged in one axis, a mask or the query's source tells them apart."""
+    """Return the sizes of the batch and of the heads.
+
+    Where the two are merged in one axis, a mask or the query's source tells them apart.
+    """
     if len(query.shape) == 4:
         return query.shape[:2]
     source = (scaled_operand(r.maker(query)) or [query])[0]

@@ -46,7 +46,7 @@ def _quotients_by_roots(r: Rewriter, node: Node) -> list[tuple[Value, Value]]:
 
 
 def _averaged(r: Rewriter, value: Value) -> tuple[Value | None, int]:
-    """If a value is a mean over the last axes, which it keeps: of what, and from which axis on."""
+    """Return the operand and first axis of a mean that keeps its trailing axes, or (None, 0)."""
     if (mean := r.maker(value, "mean")) and attribute(mean, "keep"):
         rank = len(value.shape)
         axes = sorted(axis % rank for axis in attribute(mean, "axes"))

@@ -19,7 +19,10 @@ from tuner.ops.attention import AXES, layouts
 
 
 class Operand(NamedTuple):
-    """`value` holds attention's axes, of these `extents`, in the order of the `layout`."""
+    """One of attention's operands, as it lies in memory.
+
+    `value` holds attention's axes, of these `extents`, in the order of the `layout`.
+    """
 
     value: Value
     layout: str

@@ -33,7 +33,7 @@ class Chain(NamedTuple):
 
 
 def find_chains(graph: Graph, target: ResolvedTarget) -> list[Chain]:
-    """Those that are faster fused. No two share a layer."""
+    """Return the chains of layers that are faster fused. No two share a layer."""
     if not find_templates(ConvChain.name, target.device.kind):
         return []
     uses, makers = graph.uses(), {value: node for node in graph.nodes for value in node.outputs}

@@ -35,7 +35,7 @@ def fuse_elementwise(graph: Graph) -> None:
 
 
 def _step(node: Node) -> Step | None:
-    """With the attributes in their usual spelling, but no operands yet."""
+    """Return a node as a step with canonical attributes and no operands, if it can be fused."""
     op = defined_op(node.op)
     is_float = all(value.dtype == FLOAT32 for value in (*node.inputs, *node.outputs))
     if op and issubclass(op, StepOp) and is_float and _fits_at_all_sizes(node):
@@ -125,7 +125,10 @@ def _with_epilogue(
 
 
 def _fuse_chains(graph: Graph, steps: Mapping[Node, Step]) -> None:
-    """From the last node back, each joins the group that alone uses its result."""
+    """Fuse chains of element-wise nodes.
+
+    From the last node back, each joins the group that alone uses its result.
+    """
     users, groups = _users(graph), dict[Node | None, list[Node]]()
     for node in reversed([node for node in graph.nodes if node in steps]):
         first, *others = (groups.get(user) for user in users[node.output] or [None])

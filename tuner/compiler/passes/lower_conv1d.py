@@ -9,7 +9,10 @@ from tuner.core.fields import dimensions
 
 
 def lower_conv1d(r: Rewriter, node: Node, everywhere: bool = False) -> Value | None:
-    """They have kernels for narrow groups, and for padding that depends on the length."""
+    """Rewrite a conv1d as a `group_conv2d`, where only that has a good kernel.
+
+    That is for narrow groups, and for padding that depends on the length.
+    """
     if node.op != "tuner.conv1d" or channel_axis(node) != 1 or attribute(node, "input_slope") != 1:
         return None
     (x, weight, *bias), groups = node.inputs, attribute(node, "groups")

@@ -36,7 +36,7 @@ def is_for_the_tensor(node: Node) -> bool:
 
 
 def _agree(first: Node, second: Node) -> bool:
-    """In their scales and their zero points."""
+    """Whether two nodes have the same scales and zero points."""
     return all(
         a is b or (a.dtype == b.dtype and scalar_of(a) is not None and scalar_of(a) == scalar_of(b))
         for a, b in zip(first.inputs[1:], second.inputs[1:], strict=True)
@@ -71,7 +71,7 @@ def move_while_narrow(r: Rewriter, node: Node) -> Value | None:
 
 
 def _gather_while_narrow(r: Rewriter, node: Node) -> Value | None:
-    """Only the rows that are looked up are widened."""
+    """Move a gather before the widening of its table, so that only its rows are widened."""
     table, indices = r.unviewed(node.inputs[0]), node.inputs[1]  # blocks have an axis of their own
     source = r.maker(table, "tuner.dequantize", "tuner.cast")
     if not source or attribute(node, "axis") != 0 or source.inputs[0].shape != table.shape:

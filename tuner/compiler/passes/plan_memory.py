@@ -13,7 +13,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 class Lifetime(NamedTuple):
-    """From the step that writes it to the last that reads it."""
+    """A tensor's size, the step that writes it, and the last step that reads it."""
 
     size: int  # bytes
     first: int
@@ -21,7 +21,10 @@ class Lifetime(NamedTuple):
 
 
 def plan_memory(tensors: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
-    """Each one's offset, and the arena's size. The largest goes first, into the lowest gap."""
+    """Return each tensor's offset, and the arena's size.
+
+    The largest goes first, in the lowest gap.
+    """
     offsets, arena_bytes = {}, 0
     taken: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # spans, at each step
     for key, own in sorted(tensors.items(), key=lambda item: -item[1].size):
@@ -57,7 +60,10 @@ class Arena(Generic[Key]):
 
 
 def stack_memory(tensors: Mapping[Key, Lifetime], sizes: Mapping[Key, Size]) -> Arena[Key]:
-    """In the order that is best for `tensors`, which are at one value of the symbolic `sizes`."""
+    """Return a layout of the arena that holds at all values of the symbolic `sizes`.
+
+    The tensors are stacked in the order that is best for `tensors`, which are at one such value.
+    """
     offsets, _ = plan_memory(tensors)
     numbers: dict[tuple[tuple[int, Size], ...], int] = {}
     tops: dict[int, tuple[int, Size]] = {}  # the highest tensor so far, at each step

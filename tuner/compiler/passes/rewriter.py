@@ -73,7 +73,7 @@ Rule = Callable[[Rewriter, Node], Value | None]
 
 
 def rewrite(graph: Graph, *rules: Rule) -> None:
-    """With each rule in turn, over the whole graph."""
+    """Apply each rule in turn to the whole graph."""
     for rule in rules:
         Rewriter(graph).run(rule)
 
@@ -83,7 +83,7 @@ def scalar_of(value: Value) -> float | None:
 
 
 def scaled_operand(node: Node | None) -> tuple[Value, float] | None:
-    """If a node only multiplies one of its inputs by a number: that input, and the number."""
+    """Return (input, factor), if a node only multiplies one of its inputs by a number."""
     if node is None or node.op not in ("multiply", "divide") or not node.output.dtype.is_float:
         return None
     for x, other in (node.inputs, node.inputs[::-1])[: 2 if node.op == "multiply" else 1]:

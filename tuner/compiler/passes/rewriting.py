@@ -42,13 +42,13 @@ def attribute(node: Node, name: str) -> Any:
 
 
 def permutation(node: Node) -> list[int]:
-    """Of a transpose."""
+    """Return the permutation of a transpose node."""
     axes = attribute(node, "axes")
     return [*range(len(node.output.shape))][::-1] if axes is None else [*axes]
 
 
 def channel_axis(node: Node) -> int:
-    """Of a weighted op's output."""
+    """Return the channel axis of a weighted op's output."""
     return (find_op(node.op).channel_axis(**node.attributes) or 0) % len(node.output.shape)
 
 

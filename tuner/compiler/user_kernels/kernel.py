@@ -170,7 +170,7 @@ class UserKernel:
         return Catalog(workload, resolved, [template])
 
     def _resolve(self, named: Named, target: TargetLike | None, log: LogProtocol) -> ResolvedTarget:
-        """With no target, that is where the arrays are."""
+        """Resolve a call's target. With none given, it is where the arrays are."""
         kind = self._declaration.code.kind
         if on_gpu := [array for _, array, like in arrays_in(named) if like.is_on_gpu]:
             kind, target = "cuda", target or f"cuda:{gpu_holding(on_gpu[0])}"

@@ -11,7 +11,7 @@ from tuner.ops.formulas.values import Tensor, Value, as_extent, as_size
 
 
 def joint_shape(*shapes: Sequence[Any]) -> list[Any]:
-    """Of shapes that are known to broadcast."""
+    """Return the broadcast of shapes that are known to be compatible."""
     rank, result = max(map(len, shapes)), []
     for extents in zip(*((*[1] * (rank - len(shape)), *shape) for shape in shapes), strict=True):
         sizes = [size for size in map(as_size, extents) if size != 1]

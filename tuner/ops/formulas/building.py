@@ -97,7 +97,7 @@ def _evaluate(
 
 
 def _stored_dtype(body: Term) -> DType:
-    """That of a cast at the top, which may be a half."""
+    """Return the dtype in which a body is stored. A cast at its top may make that a half."""
     return _cast_of(body) or body.dtype
 
 
@@ -106,7 +106,7 @@ def _cast_of(body: Term) -> DType | None:
 
 
 def _as_output(result: Any, earlier: Sequence[Stage]) -> Stage:
-    """Each output is a stage of its own: a value, an input or a repeat is copied into one."""
+    """Return a result as a stage of its own, copying a scalar, an input or a repeated output."""
     if not isinstance(result, Tensor):
         result = tensor((), lambda: result)
     elif not isinstance(result.source, Stage) or result.source in earlier:

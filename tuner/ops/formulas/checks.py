@@ -76,7 +76,7 @@ def _problem(read: Read, facts: Facts, notes: Notes) -> str | None:
 
 
 def _is_input(term: Term) -> bool:
-    """Such indices are checked at each call."""
+    """Whether a term reads an input. Indices that come from one are checked at each call."""
     return isinstance(term, Read) and not isinstance(term.source, Stage)
 
 

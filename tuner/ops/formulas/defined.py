@@ -51,7 +51,7 @@ class DefinedOp(Op):
     def formula_for(
         self, inputs: Mapping[str, TensorType], outputs: Mapping[str, TensorType]
     ) -> Formula:
-        """Its formula for tensors of other types, which may have run-time sizes."""
+        """Return the op's formula for tensors of other types, which may have run-time sizes."""
         shape = outputs["y"].shape if self.takes_output_shape else ()
         return _remembered(self, tuple(inputs.items()), shape)
 

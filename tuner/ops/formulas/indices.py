@@ -107,7 +107,7 @@ class Linear:
         return Linear((), small)
 
     def _divided(self, divisor: int) -> tuple[Linear, Linear, Size]:
-        """It is `whole * divisor + rest + small`, where `small` cannot carry into the quotient."""
+        """Split it as `whole * divisor + rest + small`, where `small` cannot carry."""
         rest = Linear(tuple(item for item in self.terms if item[1] % divisor))
         even = tuple((atom, own // divisor) for atom, own in self.terms if not own % divisor)
         if rest.terms and not isinstance(self.constant, int):

@@ -169,7 +169,7 @@ class _Spread:
         self._lengths, self._rank = lengths, len(lengths) + others
 
     def __call__(self, array: Array) -> Array:
-        """At its full length along each of the reduction's dimensions."""
+        """Broadcast an array to its full length along each of the reduction's dimensions."""
         array = self._at_full_rank(array)
         return np.broadcast_to(array, (*self._lengths, *array.shape[len(self._lengths) :]))
 

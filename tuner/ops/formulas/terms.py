@@ -68,7 +68,7 @@ class Term(metaclass=_Interned):
 
     @cached_property
     def axes(self) -> frozenset[Axis]:
-        """Those that its value depends on."""
+        """The axes that its value depends on."""
         parts: list[Term | Linear] = [*self.operands, *self.indices]
         return frozenset().union(*(part.axes for part in parts))
 
@@ -96,7 +96,10 @@ class Position(Term):
 
 @dataclass(frozen=True, eq=False)
 class Read(Term):
-    """It can leave its tensor along the `straying` axes, but only where its value is discarded."""
+    """A read of one element of a tensor.
+
+    It can leave its tensor along the `straying` axes, but only where its value is discarded.
+    """
 
     source: Source
     at: tuple[Linear, ...]
@@ -125,7 +128,7 @@ class Apply(Term):
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Term):
-    """`function` is add, maximum or minimum."""
+    """A reduction of a body over some axes. `function` is add, maximum or minimum."""
 
     function: str
     over: tuple[Axis, ...]
@@ -154,7 +157,7 @@ class Reduce(Term):
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """Each of the `stages` reads only inputs and earlier stages."""
+    """An op as a list of `stages`, each of which reads only inputs and earlier stages."""
 
     inputs: tuple[Source, ...]
     stages: tuple[Stage, ...]

@@ -224,7 +224,7 @@ def common_dtype(operands: Any) -> DType:
 
 
 def as_term(given: Any, dtype: DType | None = None) -> Term:
-    """With `dtype`, converted to that."""
+    """Return a traced value or a number as a term, converted to `dtype` if one is given."""
     if isinstance(given, Value):
         term = position(given.node) if isinstance(given.node, Linear) else given.node
         return term if dtype in (None, term.dtype) else converted(term, dtype or term.dtype)

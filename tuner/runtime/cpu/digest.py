@@ -21,7 +21,10 @@ _KEY = aligned_copy(np.frombuffer(os.urandom(_CHUNK_BYTES + BLOCK_BYTES), np.flo
 
 
 class Digest:
-    """`spans` are addresses and lengths in bytes, of memory that the caller keeps alive."""
+    """Hashes some spans of memory.
+
+    `spans` are addresses and lengths in bytes, of memory that the caller keeps alive.
+    """
 
     def __init__(self, spans: Sequence[tuple[int, int]], threads: int) -> None:
         addresses, lengths = np.array(spans, np.int64).reshape(-1, 2).T

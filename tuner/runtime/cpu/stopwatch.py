@@ -19,7 +19,7 @@ _MAX_COLD_CALLS, _MAX_RING_CALLS = 2, 1000
 
 
 class CpuStopwatch(Stopwatch[CpuModule]):
-    """It times on ordinary memory, as a bound kernel has, and not on the guarded pages."""
+    """Times a CPU kernel on ordinary memory, as a bound kernel has, and not on guarded pages."""
 
     max_calls = 1_000_000
 

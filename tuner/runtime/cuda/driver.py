@@ -57,13 +57,13 @@ def cuda_version() -> tuple[int, int]:
 
 
 def call(function: str, *arguments: Any) -> None:
-    """For what PyCUDA does not offer."""
+    """Call a function of the driver directly, for what PyCUDA does not offer."""
     if status := getattr(library(), function)(*arguments):
         raise DriverError(function, status)
 
 
 def uuid_of(ordinal: int) -> str:
-    """Each MIG instance of a card has its own."""
+    """Return a GPU's UUID. Each MIG instance of a card has its own."""
     call("cuDeviceGet", ctypes.byref(device := ctypes.c_int()), ordinal)
     call("cuDeviceGetUuid_v2", identity := ctypes.create_string_buffer(16), device)
     return str(uuid.UUID(bytes=identity.raw))

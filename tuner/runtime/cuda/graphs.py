@@ -9,7 +9,7 @@ from tuner.runtime.cuda.launches import PreparedLaunch
 
 
 class CudaGraph:
-    """Some launches in order, with their present arguments. The context must be current.
+    """A graph of launches in order, with their present arguments. The context must be current.
 
     It is built node by node. A capture would fail if another thread waited for the GPU meanwhile.
     """

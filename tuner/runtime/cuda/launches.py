@@ -52,7 +52,10 @@ class PreparedLaunch:
         arguments: Sequence[int],
         shared: int = 0,
     ) -> None:
-        """`grid` is the blocks, and the threads in each. `shared` is in bytes."""
+        """Prepare one launch.
+
+        `grid` is the blocks, and the threads in each. `shared` is in bytes.
+        """
         self.arguments = (ctypes.c_uint64 * len(arguments))(*arguments)
         self._code, self._size = code, ctypes.c_size_t(ctypes.sizeof(self.arguments))
         values, size = map(ctypes.addressof, (self.arguments, self._size))

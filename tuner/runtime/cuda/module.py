@@ -74,7 +74,7 @@ class PreparedCall:
 
     @property
     def launches(self) -> list[PreparedLaunch]:
-        """They can be made by themselves if `addresses` had the scratch buffers too."""
+        """The prepared launches. They can run alone if `addresses` had the scratch buffers too."""
         return [launch for launch, _ in self._launches]
 
     def places(self, buffer: Buffer) -> list[tuple[PreparedLaunch, int]]:

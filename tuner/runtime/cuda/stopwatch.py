@@ -42,7 +42,7 @@ extern "C" __global__ void touch(const volatile char* memory, long long bytes) {
 
 
 class CudaStopwatch(Stopwatch[CudaModule]):
-    """It times between two events.
+    """Times a GPU kernel between two events.
 
     For a `cold_cache` it reads twice the L2 before each call, which leaves no dirty line to be
     written back. If only the weights are to be cold, it then reads the other tensors back in.

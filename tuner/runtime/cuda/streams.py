@@ -16,7 +16,7 @@ _DISABLE_TIMING = 2
 
 
 def stream_handle(stream: Any, ordinal: int) -> int:
-    """Of a stream from PyTorch, CuPy or PyCUDA, or of a plain number.
+    """Return the driver's handle for a stream from PyTorch, CuPy or PyCUDA, or a plain number.
 
     None is PyTorch's current stream if that uses the GPU, since its tensors declare no stream.
     """

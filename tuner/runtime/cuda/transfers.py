@@ -141,7 +141,10 @@ class Transfers:
             download(host, address, self.stream)
 
     def refuse_in_a_graph(self) -> None:
-        """Before the driver does, which would spoil the capture."""
+        """Raise if the stream is being captured.
+
+        The driver's own refusal would spoil the capture.
+        """
         if streams.is_capturing(self.stream):
             advice = (
                 "bind the weights and any indices first, and pass `out` and contiguous GPU arrays"

@@ -88,7 +88,7 @@ class FromDefaultsStrategy(ModelGuidedStrategy):
         return [] if self._carried else [*self._valid(self.prior.favourites())]
 
     def _parents(self, training: Results) -> list[Point]:
-        """Also the best of each other part."""
+        """Return the usual parents, and the best config of each part of the space."""
         leaders = {self.space.part_of(c): c for c, seconds in reversed(training) if seconds}
         return [*super()._parents(training), *map(self._encoding.point, leaders.values())]
 
@@ -97,7 +97,11 @@ class FromDefaultsStrategy(ModelGuidedStrategy):
         return [point for point in untried if self.space.part_of(point.config) not in hopeless]
 
     def _hopeless_parts(self) -> set[Any]:
-        """Those whose best takes twice the best's time after one trial, or 1.25 times after 16."""
+        """Return the parts of the space that are too slow to search further.
+
+        A part's best must take twice the overall best's time after one trial, or 1.25 times after
+        16.
+        """
         times: dict[Any, list[float]] = defaultdict(list)
         for config, seconds in fastest_first(self.history.results):
             if seconds:

@@ -57,7 +57,7 @@ class ModelGuidedStrategy(RandomStrategy):
     def _with_luck(
         self, guided: Iterable[Config], is_lucky: bool, is_led: bool = False
     ) -> Iterator[Config]:
-        """Those that are still untried, with a few random configs among them if it `is_lucky`."""
+        """Yield the untried `guided` configs, mixed with a few random ones if it `is_lucky`."""
         at_random, share = super().propose(), _RANDOM_SHARE if is_lucky else 0.0
         for config in guided:
             if self.rng.random() < share and (lucky := next(at_random, None)):
@@ -82,7 +82,7 @@ class ModelGuidedStrategy(RandomStrategy):
         return self.prior.trust(list(map(self._encoding.point, configs)), merits(seconds))
 
     def _suggestions(self) -> Iterator[Config]:
-        """Before there are results: what related problems suggest, and then luck, to test them."""
+        """Yield the configs that related problems suggest, for use before there are any results."""
         if (room := _SUGGESTIONS - len(self._led)) > 0:
             candidates = self._shortlist(self.prior.merits, [])
             order = np.argsort(-self.prior.merits(candidates), kind="stable")
@@ -154,7 +154,7 @@ class ModelGuidedStrategy(RandomStrategy):
         return [*best, *self.rng.sample(rest, min(len(rest), _MAX_TRAINING_ROWS // 2))]
 
     def _untried(self, points: Sequence[Point], parents: Sequence[Point]) -> list[Point]:
-        """Those of the points, and of the parents' neighbours, that were never proposed."""
+        """Return the points, and the parents' neighbours, that were never proposed."""
         around = (point for parent in parents for point in self._neighbours(parent))
         distinct = {point.key: point for point in (*points, *around)}
         return [point for key, point in distinct.items() if not self.history.has_key(key)]

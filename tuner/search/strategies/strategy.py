@@ -10,7 +10,10 @@ from tuner.search.prior import Prior
 
 
 class Strategy(ABC):
-    """It draws on `rng` alone, so that a seed and the same results give the same proposals."""
+    """Proposes the configs to measure next.
+
+    It draws on `rng` alone, so that a seed and the same results give the same proposals.
+    """
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ SWAP_HEADS = (0, 2, 1, 3)
 
 
 def split_heads(s: Site, x: Value, heads: Size) -> Value:
-    """From [batch, sequence, heads * size] to BHSD."""
+    """Rearrange [batch, sequence, heads * size] as BHSD."""
     batch, length, width = x.shape
     return s.transpose(s.view(x, batch, length, heads, width // heads), SWAP_HEADS)
 
@@ -62,7 +62,7 @@ def _attention(s: Site) -> Any:
 
 
 def _mask(s: Site, keys: Size) -> Any:
-    """From opset 24, the keys past a short mask are hidden."""
+    """Return the node's mask at rank four. From opset 24, keys past a short mask are hidden."""
     mask = of_rank_four(s, s[3])
     if mask.dtype.is_integer:
         mask = s.cast(mask, s[0].dtype)
@@ -84,7 +84,7 @@ def rotate(s: Site, x: Value, angles: tuple[Value, Value], interleaved: bool) ->
 
 
 def angles_at(s: Site, first: int, positions: Value) -> tuple[Value, Value]:
-    """From the tables of cosines and of sines that are the inputs from the `first` on."""
+    """Look up cosines and sines at some positions, in the inputs `first` and `first + 1`."""
     cos, sin = (s.apply("tuner.gather", s[number], positions) for number in (first, first + 1))
     return cos, sin
 

@@ -33,7 +33,7 @@ def _constant(s: Site, number: int, name: str, *shape: int) -> Array:
 
 
 def _zero_points(s: Site, outputs: int, blocks: int) -> Array | None:
-    """None if each is the middle of its range."""
+    """Return the blocks' zero points, or None if each is the middle of its range."""
     if not s.has(3):
         return None
     bits = _bits(s)
@@ -88,7 +88,7 @@ def _is_like_a_weight(s: Site, block: int) -> bool:
 
 
 def _gather_blocks(s: Site) -> Any:
-    """Only the rows that are looked up are widened."""
+    """Convert a gather from a quantised table. Only the rows that are looked up are widened."""
     given = s.inputs[0]
     is_bytes = given is not None and str(given.dtype) == "uint8"
     s = in_whole_bytes(s)

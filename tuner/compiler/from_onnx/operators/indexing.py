@@ -52,7 +52,7 @@ def _eye(s: Site) -> Any:
 
 
 def is_hot(s: Site, indices: Value, depth: dims.Size, axis: int) -> Any:
-    """With a new axis, along which only each index's own place is true."""
+    """Return a one-hot mask of some indices, along a new axis."""
     before, after = indices.shape[:axis], indices.shape[axis:]
     places = s.view(s.positions(depth), depth, *[1] * len(after))
     return s.apply("tuner.equal", s.view(indices, *before, 1, *after), places)

@@ -12,7 +12,7 @@ from tuner.core.tensor_type import TensorType
 
 
 def transposed(s: Site, x: Value) -> Any:
-    """Its last two axes."""
+    """Return x with its last two axes swapped."""
     rank = len(x.shape)
     if x.data is None:
         return s.apply("transpose", x, axes=[*range(rank - 2), rank - 1, rank - 2])
@@ -21,7 +21,7 @@ def transposed(s: Site, x: Value) -> Any:
 
 
 def _linear(s: Site, x: Value, weight: Value) -> Any:
-    """`dense`, on an x of any rank."""
+    """Apply `dense` to an x of any rank."""
     rank = len(x.shape)
     if 0 in weight.shape:
         return s.apply("matmul", x, transposed(s, weight))

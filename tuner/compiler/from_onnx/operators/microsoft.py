@@ -15,7 +15,10 @@ from tuner.ops.decoding import CACHE_LAYOUT
 
 
 def _refuse_others(s: Site, attributes: str, inputs: set[int], **defaults: Any) -> None:
-    """These operators gain settings from release to release, with no new version."""
+    """Refuse a node that uses any attribute or input other than those listed.
+
+    These operators gain settings from release to release, with no new version.
+    """
     for name in (attribute.name for attribute in s.node.attribute):
         if name not in attributes.split() and s.get(name) not in defaults.get(name, (0,)):
             raise UnsupportedError(f"the attribute {name}")
@@ -78,7 +81,10 @@ def _multi_head_attention(s: Site) -> Any:
 
 
 def _group_query_attention(s: Site) -> Any:
-    """Each sequence's new positions end at its own length, or begin the cache if it is shorter."""
+    """Convert GroupQueryAttention.
+
+    Each sequence's new positions end at its own length, or begin the cache if it is shorter.
+    """
     _refuse_others(
         s,
         "num_heads kv_num_heads scale softcap local_window_size do_rotary rotary_interleaved causal"

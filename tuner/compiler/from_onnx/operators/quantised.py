@@ -31,7 +31,7 @@ _UNDER_A_BYTE = ("int2", "uint2", "int4", "uint4")
 
 
 def _with_inputs(s: Site, inputs: Sequence[Tensor | None]) -> Site:
-    """For another operator's converter, which reads the same attributes."""
+    """Return a copy of a site with other inputs, for another operator's converter."""
     other = copy.copy(s)
     other.inputs = inputs
     return other
@@ -66,7 +66,10 @@ def _along(s: Site, parameter: Value, x: Value, axis: int) -> Value:
 
 
 def by_block(s: Site, op: str, operands: Sequence[Value], axis: int, block: int) -> Any:
-    """`operands` are x, a scale and a zero point. Those two have a value for each block."""
+    """Apply a quantising or dequantising `op` in blocks along an axis.
+
+    `operands` are x, a scale and a zero point. Those two have a value for each block.
+    """
     x, *parameters = operands
     axis = axis_of(x.shape, axis)
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
@@ -121,12 +124,12 @@ def _real(s: Site, numbers: Sequence[int], axis: int = 1) -> Any:
 
 
 def _rounded(s: Site, y: Value, number: int, dtype: DType) -> Any:
-    """`number` is the place of the result's scale, which its zero point follows."""
+    """Quantise a result, with the scale at input `number` and the zero point that follows it."""
     return s.apply("tuner.quantize", y, s.view(s[number]), s.view(_zero(s, number + 1, dtype)))
 
 
 def _real_bias(s: Site, number: int) -> Any:
-    """It counts in the product of the scales of x and the weight."""
+    """Return the bias as floats. Its unit is the product of the scales of x and the weight."""
     if not s.has(number):
         return None
     scale = s.apply("multiply", s.view(s[1], -1), s.view(s[4], -1))
@@ -157,7 +160,7 @@ def _linear_gemm(s: Site) -> Any:
 
 
 def _linear(converter: Converter, count: int, s: Site) -> Any:
-    """For a float operator with `count` inputs."""
+    """Convert a QLinear operator: dequantise `count` inputs, apply `converter`, and quantise."""
     operands = [_real(s, range(3 * n, 3 * n + 3)) for n in range(count)]
     if s.get("channels_last"):
         last = len(s[0].shape) - 1
@@ -169,7 +172,7 @@ def _linear(converter: Converter, count: int, s: Site) -> Any:
 
 
 def _softmax(s: Site) -> Any:
-    """Its default axis is the last, whatever its opset."""
+    """Convert the softmax inside QLinearSoftmax, whose default axis is the last in any opset."""
     x, axis = s[0], axis_of(s[0].shape, s.get("axis", -1))
     if s.get("opset", 13) >= 13:
         return s.apply("softmax", x, axis=axis)

@@ -69,7 +69,7 @@ def _cumulative_sum(s: Site) -> Any:
 
 
 def _along_axis(function: Callable[[Site, Value, int], Any], s: Site) -> Any:
-    """Before opset 13, these worked on rows of all the axes from `axis` on."""
+    """Apply a function along the node's `axis`. Before opset 13, that means all axes from it on."""
     x = s[0]
     rank, axis = len(x.shape), axis_of(x.shape, s.get("axis", -1 if s.opset >= 13 else 1))
     if s.opset >= 13 or set(x.shape[axis + 1 :]) <= {1}:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, Text, cast, func, select, update
@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Text, cast, func, select, update
 from tuner.core.job import Job, JobState
 from tuner.core.trial import Phase, Trial
 from tuner.db.engine import SqlEngine, aware, insert, take_turns
-from tuner.db.models import jobs, trials
+from tuner.db.models import jobs, labels, trials
 from tuner.db.rows import DamagedRowError, checked_columns
 from tuner.schedule import key_of
 
@@ -29,19 +29,32 @@ class JobTable:
         self._engine = engine
 
     def add(
-        self, job: Job, idempotency_key: str | None = None, most_queued: int | None = None
+        self,
+        job: Job,
+        idempotency_key: str | None = None,
+        most_queued: int | None = None,
+        names: Iterable[tuple[str, str]] = (),
     ) -> Job:
-        """The job as stored: an earlier one, if that has the same key."""
+        """Store a job and return it, or else the earlier one that has the same idempotency key.
+
+        `names` are pairs of a schedule's key and what this job calls its workload.
+        """
+        named = [
+            {"key": key, "name": name, "job": job.id, "folded": name.casefold()}
+            for key, name in set(names)
+        ]
         row = dataclasses.asdict(job) | {"idempotency_key": idempotency_key}
         with self._engine.writing() as connection:
             take_turns(connection, _QUEUE_LOCK)  # or many could see the same last free place
             same = select(jobs).where(jobs.c.idempotency_key == idempotency_key)
             if idempotency_key and (earlier := connection.execute(same).first()):
-                return _job(earlier)
+                return read_job(earlier)
             queued = select(func.count()).where(jobs.c.state == JobState.QUEUED.value)
             if most_queued is not None and connection.execute(queued).scalar_one() >= most_queued:
                 raise QueueFullError
             connection.execute(insert(connection.dialect.name, jobs).on_conflict_do_nothing(), row)
+            if named:
+                connection.execute(labels.insert(), named)
         return job
 
     def get(self, job: str) -> Job | None:
@@ -57,13 +70,6 @@ class JobTable:
         marks = {row.id: mark for row in rows if (mark := hash(tuple(row))) != seen[row.id]}
         found = self._select(jobs.c.id.in_(marks)) if marks else []
         return [(job, marks[job.id]) for job in found]
-
-    def page(self, limit: int, before: int | None, state: JobState | None) -> list[tuple[int, Job]]:
-        """Newest first, each with the number that `before` takes."""
-        query = select(jobs).order_by(jobs.c.number.desc()).limit(limit)
-        query = query if before is None else query.where(jobs.c.number < before)
-        query = query if state is None else query.where(jobs.c.state == state.value)
-        return [(row.number, _job(row)) for row in self._engine.read(query)]
 
     def queue(self) -> list[Any]:
         """A few columns of each unfinished job, the most urgent first."""
@@ -86,7 +92,7 @@ class JobTable:
             connection.execute(update(jobs).where(jobs.c.id == job).values(results=results))
 
     def _select(self, condition: Any) -> list[Job]:
-        return [_job(row) for row in self._engine.read(select(jobs).where(condition))]
+        return [read_job(row) for row in self._engine.read(select(jobs).where(condition))]
 
 
 def affordable(connection: Connection, batch: Sequence[Trial]) -> list[Trial]:
@@ -116,8 +122,8 @@ def _room(connection: Connection, job: str, key: str) -> float:
     return math.inf if row.trials is None else row.trials - sum(spent.values())
 
 
-def _job(row: Any) -> Job:
-    """A job whose row is damaged has failed."""
+def read_job(row: Any) -> Job:
+    """Return a row's job. One whose row is damaged has failed."""
     try:
         columns = checked_columns(row, Job)
         if row.state not in set(JobState):

@@ -12,6 +12,7 @@ from tuner.core.target import ResolvedTarget
 from tuner.core.trial import Status, Trial
 from tuner.db import winners
 from tuner.db.address import Address
+from tuner.db.browse import Browser
 from tuner.db.engine import SqlEngine
 from tuner.db.jobs import JobTable, affordable
 from tuner.db.merge import Arrival, Merged, merge
@@ -51,6 +52,7 @@ class Log:
         self._neighbours: dict[str, Neighbours] = {}
         self.jobs = JobTable(self._engine)
         self.misses = MissTable(self._engine)
+        self.browser = Browser(self._engine)
         self.lease = RunnerLease(self._engine)
 
     def __enter__(self) -> Self:

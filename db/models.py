@@ -24,7 +24,7 @@ from sqlalchemy import (
     false,
 )
 
-REVISION = "0004"
+REVISION = "0005"
 
 
 class Moment(TypeDecorator[datetime]):
@@ -122,7 +122,20 @@ jobs = Table(
     Column("results", JSON, nullable=False),
     Column("created", Moment, nullable=False),
     Column("remeasure", Boolean, nullable=False, server_default=false()),
+    Column("name", Text, nullable=False, server_default=""),
+    Column("model", JSON(none_as_null=True)),
     Index("jobs_by_state", "state", "number"),
+)
+
+# What jobs have called the workload under each key: a schedule's own row has no name.
+labels = Table(
+    "labels",
+    metadata,
+    Column("key", String(32), primary_key=True),
+    Column("name", String(200), primary_key=True),
+    Column("job", String(64), primary_key=True),
+    Column("folded", Text, nullable=False),  # for searching: SQLite folds the case of ASCII alone
+    Index("labels_by_job", "job"),
 )
 
 misses = Table(

@@ -149,6 +149,14 @@ def _is_result(value: Any) -> bool:
     return isinstance(value, dict) and all(isinstance(value.get(n), kinds[n]) for n in kinds)
 
 
+def _is_model(value: Any) -> bool:
+    def is_call(call: Any) -> bool:
+        has_shapes = isinstance(call, dict) and isinstance(call.get("shapes"), dict)
+        return has_shapes and _is_list_of(call.get("uses"), _is_number)
+
+    return isinstance(value, dict) and _is_list_of(value.get("calls"), is_call)
+
+
 _BY_TYPE: dict[Any, Callable[[Any], bool]] = {
     str: lambda value: isinstance(value, str),
     int: lambda value: isinstance(value, int),
@@ -162,6 +170,7 @@ _BY_TYPE: dict[Any, Callable[[Any], bool]] = {
 }
 _BY_NAME: dict[str, Callable[[Any], bool]] = {
     "cold_cache": lambda value: value in (False, True, "weights"),
+    "model": lambda value: value is None or _is_model(value),
     "report": lambda value: isinstance(value, dict) and all(map(_is_number, value.values())),
     "results": lambda value: _is_list_of(value, _is_result),
     "samples": lambda value: _is_list_of(value, _is_time),

@@ -1,5 +1,6 @@
 """The FastAPI application."""
 
+import asyncio
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,8 @@ from tuner.server.context import Context
 from tuner.server.guard import Guard
 from tuner.server.job_events import JobEvents
 from tuner.server.problems import handle_problems
-from tuner.server.routes import fleet, jobs, schedules, trials
-from tuner.server.settings import Settings
+from tuner.server.routes import fleet, job_forms, jobs, schedules, trials
+from tuner.server.settings import MAX_UPLOADS, Settings
 
 _STATIC = Path(__file__).parent / "static"
 _POLICY = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
@@ -36,11 +37,12 @@ def create_app(
     )
     app.state.context = Context(settings, log)
     app.state.job_events = JobEvents(log.jobs, is_stopping)
+    app.state.uploads = asyncio.Semaphore(MAX_UPLOADS)
     app.add_middleware(Guard, settings=settings)
     handle_problems(app)
     # The guard checks the token; this only tells the OpenAPI page to ask for it.
     security = [Depends(HTTPBearer(auto_error=False))] if settings.token else []
-    for routes in (jobs, schedules, trials, fleet):
+    for routes in (job_forms, jobs, schedules, trials, fleet):
         app.include_router(routes.router, dependencies=security)
     app.mount("/static", StaticFiles(directory=_STATIC))
 

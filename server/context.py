@@ -1,6 +1,7 @@
 """What routes share: the log, and the reading of workloads and targets from a request."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeVar
 
@@ -10,8 +11,10 @@ from tuner.client import wire
 from tuner.core.device import Device
 from tuner.core.errors import TargetError, WorkloadError, suggest
 from tuner.core.target import ResolvedTarget, Target
+from tuner.db.browse import Terms
 from tuner.db.log import Log
-from tuner.formats import MAX_LABEL, storable
+from tuner.files.values import parse_value
+from tuner.formats import MAX_LABEL, Name, storable
 from tuner.ops.workload import Workload
 from tuner.runtime.devices import resolve
 from tuner.server.problems import RefusalError
@@ -20,6 +23,9 @@ from tuner.server.settings import Settings
 Item = TypeVar("Item")
 PageSize = Annotated[int, Query(ge=1, le=1000)]
 Cursor = Annotated[int | None, Query(ge=0, lt=2**31, description="The `next` of the page before.")]
+OptionalName = Annotated[Name | None, Query()]
+
+_LONGEST_SEARCH, _MOST_TERMS = 1000, 32
 
 
 @dataclass
@@ -52,7 +58,7 @@ class Context:
             field, f"the service has no device {name!r} (start a worker on it); {hint}"
         )
 
-    def target(self, request: wire.TargetedRequest) -> ResolvedTarget:
+    def target(self, request: wire.Targeted) -> ResolvedTarget:
         record = getattr(request, "device", None)
         device = record.to_device() if record else self.device(request.target)
         # This machine's affinity says nothing of a worker's.
@@ -70,6 +76,29 @@ async def _context(request: Request) -> Context:
 
 
 Shared = Annotated[Context, Depends(_context)]
+
+
+def _search_terms(
+    q: Annotated[
+        str,
+        Query(
+            max_length=_LONGEST_SEARCH,
+            description="Words, and fields such as `m=128`: all must match.",
+        ),
+    ] = "",
+) -> Terms:
+    words, fields = [], []
+    for word in storable(q).split()[:_MOST_TERMS]:
+        field, _, text = word.partition("=")
+        if field.isidentifier() and text:
+            with suppress(ValueError):
+                fields.append((field, parse_value(text)))
+                continue
+        words.append(word.removesuffix("="))
+    return Terms(words, fields)
+
+
+SearchTerms = Annotated[Terms, Depends(_search_terms)]
 
 
 def read_workload(description: dict[str, Any], field: str) -> Workload:

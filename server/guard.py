@@ -5,6 +5,7 @@ from contextlib import suppress
 from urllib.parse import urlsplit
 
 from fastapi import Request, Response
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tuner.client.wire import MAX_BODY_BYTES
@@ -13,7 +14,17 @@ from tuner.server.settings import Settings, is_loopback
 
 # What a build does, although it is a POST.
 _READERS_MAY_POST = ("/v1/schedules/lookup", "/v1/misses")
-_HEADERS = [(b"x-content-type-options", b"nosniff"), (b"x-frame-options", b"DENY")]
+_HEADERS = [
+    (b"x-content-type-options", b"nosniff"),
+    (b"x-frame-options", b"DENY"),
+    (b"cache-control", b"no-cache"),  # or after an upgrade, a browser mixes old scripts with new
+]
+
+
+def is_job_form(scope: Scope) -> bool:
+    """Return whether a request submits a job as a form, and not as JSON."""
+    is_form = Headers(scope=scope).get("content-type", "").lower().startswith("multipart/form-data")
+    return is_form and (scope["method"], scope["path"]) == ("POST", "/v1/jobs")
 
 
 class Guard:
@@ -32,6 +43,8 @@ class Guard:
 
         request, body = Request(scope), bytearray()
         refusal = self._foreign(request) or self._unauthorised(request)
+        if not refusal and is_job_form(scope):  # its route streams it, within limits of its own
+            return await self._app(scope, receive, send_with_headers)
         is_long = int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES
         while not refusal and not is_long:
             message = await receive()
@@ -75,16 +88,17 @@ class Guard:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
 
         def matches(token: str | None) -> bool:
-            return bool(token) and hmac.compare_digest(given.encode(), str(token).encode())
+            # A header's bytes were read as Latin-1, and may have been meant as that or as UTF-8.
+            readings = given.encode(), given.encode("latin-1")
+            return bool(token) and any(
+                hmac.compare_digest(r, str(token).encode()) for r in readings
+            )
 
         if scheme.lower() != "bearer" or not (
             matches(settings.token) or matches(settings.read_token)
         ):
-            return problem(
-                401,
-                "a valid token is needed: set TUNER_TOKEN",
-                headers={"WWW-Authenticate": "Bearer"},
-            )
+            cause = "the token is wrong: check" if given else "a valid token is needed: set"
+            return problem(401, f"{cause} TUNER_TOKEN", headers={"WWW-Authenticate": "Bearer"})
         if (
             matches(settings.token)
             or request.method in ("GET", "HEAD")

@@ -1,36 +1,23 @@
-"""Jobs as the service describes them, and streams of their changes.
+"""Streams of jobs' changes.
 
 One task polls the log for all streams, so an idle reader costs look-ups nothing.
 """
 
 import asyncio
 import json
-from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 from fastapi.concurrency import run_in_threadpool
 
-from tuner.client import wire
 from tuner.core.errors import LogError
 from tuner.core.job import Job
 from tuner.db.jobs import JobTable
+from tuner.server.job_view import describe_job
 
 _POLL_SECONDS = 0.25
 _KEEP_ALIVE_SECONDS = 10
-
-
-def describe_job(job: Job) -> dict[str, Any]:
-    progress = {
-        "trials": sum(result["trials"] for result in job.results),
-        "total": job.trials and job.trials * len(job.results),
-        "seconds": sum(result["seconds"] for result in job.results),
-        "failures": sum((Counter(result["failures"]) for result in job.results), Counter[str]()),
-    }
-    fields = {name: getattr(job, name) for name in wire.JobModel.model_fields if name != "progress"}
-    return fields | {"created": job.created.isoformat(), "progress": progress}
 
 
 @dataclass

@@ -43,6 +43,16 @@ def field_name(path: Sequence[object]) -> str:
     )
 
 
+def first_refusal(errors: Sequence[Mapping[str, Any]]) -> RefusalError:
+    """Return the most telling of pydantic's complaints about a request."""
+    # A misspelt field comes first: it is usually why another one is missing.
+    first = min(errors, key=lambda found: found["type"] != "extra_forbidden")
+    if first["type"] == "json_invalid":
+        return RefusalError("body", f"is not valid JSON: {first['ctx']['error']}", 400)
+    cause = first["msg"].removeprefix("Value error, ")
+    return RefusalError(field_name(first["loc"]) or "body", cause)
+
+
 def handle_problems(app: FastAPI) -> None:
     @app.exception_handler(RefusalError)
     async def refused(request: Request, error: RefusalError) -> Response:
@@ -50,12 +60,9 @@ def handle_problems(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
-        # A misspelt field comes first: it is usually why another one is missing.
-        first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-        if first["type"] == "json_invalid":
-            return RefusalError("body", f"is not valid JSON: {first['ctx']['error']}", 400).response
-        cause = first["msg"].removeprefix("Value error, ")
-        return RefusalError(field_name(first["loc"][1:]) or "body", cause).response
+        return first_refusal(
+            [{**found, "loc": found["loc"][1:]} for found in error.errors()]
+        ).response
 
     @app.exception_handler(HTTPException)
     async def unroutable(request: Request, error: HTTPException) -> Response:

@@ -7,6 +7,7 @@ from tuner.core.errors import InputError
 
 MAX_TENSOR_BYTES = 1 << 30  # of one workload of a job, all together
 MAX_QUEUED_JOBS = 1000
+MAX_UPLOADS = 8  # being received, or waiting to be read
 _SHORTEST_TOKEN = 16
 
 
@@ -22,6 +23,8 @@ class Settings:
     plugins: list[str] = field(default_factory=list)
     token: str | None = field(default=None, repr=False)
     read_token: str | None = field(default=None, repr=False)
+    model_bytes: int = 1 << 30  # the largest upload
+    model_seconds: float = 60  # for reading one
 
     def __post_init__(self) -> None:
         if not self.token and not is_loopback(self.host):

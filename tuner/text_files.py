@@ -30,24 +30,30 @@ codecs.register_error(_WINDOWS, _as_windows_text)
 
 
 def read_lines(path: FilePath, longest: int) -> Iterator[str]:
-    """Stream a file's lines, from UTF-8, UTF-16 or UTF-32; other bytes are Windows-1252.
+    """Stream a file's lines, as `decode_lines` does."""
+    try:
+        with Path(path).open("rb") as file:
+            yield from decode_lines(path, file, longest)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def decode_lines(path: FilePath, file: "io.BufferedReader[Any]", longest: int) -> Iterator[str]:
+    """Stream an open file's lines, from UTF-8, UTF-16 or UTF-32; other bytes are Windows-1252.
 
     The first four bytes tell the Unicode forms apart, with or without a mark. Detectors that guess
     from the content refuse or misread short files, and those joined from two encodings.
     """
+    encoding = json.detect_encoding(file.peek(4)[:4])
+    errors = _WINDOWS if encoding.startswith("utf-8") else "strict"
     try:
-        with Path(path).open("rb") as file:
-            encoding = json.detect_encoding(file.peek(4)[:4])
-            errors = _WINDOWS if encoding.startswith("utf-8") else "strict"
-            text = io.TextIOWrapper(file, encoding, errors, newline="")
+        with io.TextIOWrapper(file, encoding, errors, newline="") as text:
             for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), start=1):
                 if "\0" in line:
                     raise InputError(f"{path} is not a text file; save it as JSON or CSV")
                 if len(line) > longest:
                     raise InputError(f"{path}, line {number}: is over {longest:,} characters long")
                 yield line.lstrip("\ufeff")  # files that were joined have a mark each
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not a text file, or is cut short") from None
 

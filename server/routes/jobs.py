@@ -1,57 +1,74 @@
 """/v1/jobs"""
 
-from collections import Counter
-from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
+from urllib.parse import quote
 
-from fastapi import APIRouter, Header, Path, Request, Response
+from fastapi import APIRouter, Header, Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from tuner.client import wire
-from tuner.core.errors import TuningError, WorkloadError, suggest
+from tuner.compiler.lock import lock_text
+from tuner.compiler.lookup import choose
 from tuner.core.job import Job, JobState
-from tuner.db.jobs import QueueFullError
+from tuner.core.target import ResolvedTarget
+from tuner.db.browse import JobOrder
 from tuner.ops.workload import Workload
-from tuner.search.budget import DEFAULT_TRIALS
-from tuner.search.result import Result
-from tuner.search.strategies import STRATEGIES
-from tuner.server.context import Context, Cursor, PageSize, Shared, read_workloads, split_page
-from tuner.server.job_events import describe_job
+from tuner.server.context import (
+    Context,
+    Cursor,
+    OptionalName,
+    PageSize,
+    SearchTerms,
+    Shared,
+    split_page,
+)
+from tuner.server.job_form import form_schema
+from tuner.server.job_view import describe_job, lock_name
 from tuner.server.problems import AsciiJson, RefusalError
-from tuner.server.settings import MAX_QUEUED_JOBS, MAX_TENSOR_BYTES
+from tuner.server.submission import queue_job
 from tuner.templates.catalog import Catalog
-from tuner.user_code.template import user_template
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 JobId = Annotated[str, Path(pattern=r"^[\w-]+$", max_length=64)]
+IdempotencyKey = Annotated[str | None, Header(pattern=r"^[ -~]{1,200}$")]
+
+_LOCKED = ("sizes", "shapes")  # of a model
 
 
-@router.post("", status_code=202, response_model=wire.JobModel)
+@router.post(
+    "",
+    status_code=202,
+    response_model=wire.JobModel,
+    openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": form_schema()}}}},
+)
 def submit(
-    request: wire.JobRequest,
-    context: Shared,
-    idempotency_key: Annotated[str | None, Header(pattern=r"^[ -~]{1,200}$")] = None,
+    request: wire.JobRequest, context: Shared, idempotency_key: IdempotencyKey = None
 ) -> Response:
-    """Queue a job. The same `Idempotency-Key` with the same request gives the same job."""
-    job = _new_job(request, context)
-    try:
-        stored = context.log.jobs.add(job, idempotency_key, MAX_QUEUED_JOBS)
-    except QueueFullError:
-        problem = f"{MAX_QUEUED_JOBS} jobs are queued already; try later"
-        raise RefusalError(None, problem, 429) from None
-    own = {name: getattr(stored, name) for name in ("id", "state", "message", "results", "created")}
-    if replace(job, **own) != stored:
-        raise RefusalError("Idempotency-Key", f"was used for another request, job {stored.id}", 409)
-    return AsciiJson(describe_job(stored), 202, {"Location": f"/v1/jobs/{stored.id}"})
+    """Queue a job. The same `Idempotency-Key` with the same request gives the same job.
+
+    As a form, it takes an ONNX `model` or a file of `workloads`.
+    """
+    job = queue_job(request, context, idempotency_key)
+    return AsciiJson(describe_job(job), 202, {"Location": f"/v1/jobs/{job.id}"})
 
 
 @router.get("", response_model=wire.Jobs)
 def list_jobs(
-    context: Shared, state: JobState | None = None, limit: PageSize = 50, cursor: Cursor = None
+    context: Shared,
+    terms: SearchTerms,
+    state: JobState | None = None,
+    device: OptionalName = None,
+    sort: JobOrder = "newest",
+    running_first: bool = False,
+    results: Annotated[int | None, Query(ge=0, description="At most so many of each job.")] = None,
+    limit: PageSize = 50,
+    cursor: Cursor = None,
 ) -> Response:
-    """Newest first."""
-    jobs, following = split_page(context.log.jobs.page(limit + 1, cursor, state), limit)
-    return AsciiJson({"jobs": list(map(describe_job, jobs)), "next": following})
+    found = context.log.browser.jobs(
+        terms, sort, running_first, limit + 1, cursor, state=state and state.value, device=device
+    )
+    jobs, following = split_page(found, limit)
+    return AsciiJson({"jobs": [describe_job(job, results) for job in jobs], "next": following})
 
 
 @router.get("/{id}", response_model=wire.JobModel)
@@ -83,44 +100,27 @@ def job_trials(
 )
 def events(id: JobId, context: Shared, request: Request) -> Response:
     """Server-sent events: the job, whenever it changes, until it ends."""
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    headers = {"X-Accel-Buffering": "no"}
     stream = request.app.state.job_events.stream(_find(context, id))
     return StreamingResponse(stream, headers=headers, media_type="text/event-stream")
 
 
-def _new_job(request: wire.JobRequest, context: Context) -> Job:
-    if request.strategy not in STRATEGIES:
-        raise RefusalError("strategy", f"is unknown; {suggest(request.strategy, STRATEGIES)}")
-    given, target = read_workloads(request), context.target(request)
-    if target.threads > target.device.cores:
-        raise RefusalError("threads", f"{target.device.name} has only {target.device.cores} cores")
-    workloads: Counter[Workload] = Counter()
-    for number, typical in (
-        (n, typical) for n, item in enumerate(given) for typical in item.typical()
-    ):
-        tensors = typical.fields.input_types() | typical.fields.output_types()
-        if sum(tensor.nbytes() for tensor in tensors.values()) > MAX_TENSOR_BYTES:
-            raise RefusalError(
-                f"workloads[{number}]", f"its tensors are over {MAX_TENSOR_BYTES} bytes"
-            )
-        try:
-            if template := user_template(Catalog(typical, target)):
-                template.check_source()
-        except WorkloadError as error:
-            raise RefusalError(f"workloads[{number}].op", error.problem) from None
-        except TuningError as error:
-            raise RefusalError(f"workloads[{number}].source", str(error)) from None
-        workloads[typical] += 1
-    return Job(
-        workloads=[workload.to_dict() for workload in workloads],
-        device=target.device.name,
-        threads=target.threads,
-        trials=request.trials or (None if request.time_limit else DEFAULT_TRIALS),
-        results=[Result(workload, target, uses).to_dict() for workload, uses in workloads.items()],
-        **request.model_dump(
-            include={"time_limit", "priority", "strategy", "seed", "cold_cache", "remeasure"}
-        ),
-    )
+@router.get("/{id}/lock", response_model=dict[str, Any])
+def lock(id: JobId, context: Shared) -> Response:
+    """A lock file with the log's schedules for the workloads of a job that has ended."""
+    job = _find(context, id)
+    if not job.state.is_final:
+        raise RefusalError(None, f"job {id} is {job.state}; it has a lock file once it ends", 409)
+    target = ResolvedTarget(context.device(job.device), job.threads)
+    workloads = [Workload.from_dict(described) for described in job.workloads]
+    schedules = [
+        choose(Catalog(workload, target), answer)
+        for workload, answer in zip(workloads, context.log.find(workloads, target), strict=True)
+    ]
+    typical = {name: value for name, value in (job.model or {}).items() if name in _LOCKED}
+    saved_as = f"attachment; filename*=UTF-8''{quote(lock_name(job), safe='')}"
+    text = lock_text(target, schedules, **typical)
+    return Response(text, headers={"Content-Disposition": saved_as}, media_type="application/json")
 
 
 def _find(context: Context, id: str) -> Job:

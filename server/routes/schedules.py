@@ -1,27 +1,30 @@
-"""/v1/schedules and /v1/misses"""
+"""/v1/schedules, /v1/ops and /v1/misses"""
 
 from dataclasses import asdict
 from functools import partial
 from typing import Annotated
 
-from fastapi import APIRouter, Path, Query, Response
+from fastapi import APIRouter, Path, Response
 
-from tuner import formats
 from tuner.client import wire
 from tuner.compiler.lookup import choose
 from tuner.core.errors import InputError
 from tuner.core.space import Config
 from tuner.core.target import ResolvedTarget
+from tuner.db.browse import ScheduleOrder
 from tuner.log_protocol import Answer
 from tuner.ops.workload import Workload
 from tuner.schedule import Schedule
 from tuner.search.insight import explain
-from tuner.server.context import Cursor, PageSize, Shared, read_workloads
+from tuner.server.context import Cursor, OptionalName, PageSize, SearchTerms, Shared, read_workloads
+from tuner.server.examples import examples
 from tuner.server.metrics import LOOKUPS
 from tuner.server.problems import AsciiJson, RefusalError
+from tuner.server.schedule_view import describe_listing, describe_schedule
 from tuner.templates.transfer import cached_catalog
 
 router = APIRouter(prefix="/v1", tags=["schedules"])
+Key = Annotated[str, Path(pattern=r"^[0-9a-f]{32}$")]
 
 
 @router.post("/schedules/lookup", response_model=wire.Schedules)
@@ -48,22 +51,43 @@ def lookup(request: wire.LookupRequest, context: Shared) -> Response:
 @router.get("/schedules", response_model=wire.Records)
 def list_schedules(
     context: Shared,
-    op: Annotated[formats.Name | None, Query()] = None,
+    terms: SearchTerms,
+    op: OptionalName = None,
+    device: OptionalName = None,
+    sort: ScheduleOrder = "op",
     limit: PageSize = 100,
     cursor: Cursor = None,
 ) -> Response:
-    records, end = context.log.records(op, limit, offset=cursor or 0), (cursor or 0) + limit
-    following = end if end < context.log.count_records(op) else None
-    page = [vars(record) | {"key": record.key} for record in records]
-    return AsciiJson({"schedules": page, "next": following})
+    start = cursor or 0
+    page, total = context.log.browser.schedules(terms, sort, limit, start, op=op, device=device)
+    following = start + limit if start + limit < total else None
+    return AsciiJson(
+        {"schedules": [*map(describe_listing, page)], "next": following, "total": total}
+    )
+
+
+@router.get("/schedules/{key}", response_model=wire.ScheduleDetails)
+def get_schedule(key: Key, context: Shared) -> Response:
+    """A schedule, with the default config and what each knob means."""
+    for listing in context.log.browser.listings([key]):
+        return AsciiJson(describe_schedule(listing, context))
+    raise RefusalError(None, f"there is no schedule {key}", 404)
 
 
 @router.get("/schedules/{key}/insight", response_model=wire.InsightModel)
-def insight(key: Annotated[str, Path(pattern=r"^[0-9a-f]{32}$")], context: Shared) -> Response:
-    """Which knobs mattered for a workload, and how well its times can be predicted."""
+def insight(key: Key, context: Shared) -> Response:
+    """Which of the stored winner's knobs mattered, and how well times can be predicted."""
     if not (trials := context.log.trials(key)):
         raise RefusalError(None, f"the log has no trials under {key}", 404)
-    return AsciiJson(asdict(explain(trials)))
+    winner = next((listing.record.trial for listing in context.log.browser.listings([key])), None)
+    return AsciiJson(asdict(explain(trials, winner)))
+
+
+@router.get("/ops", response_model=wire.Ops)
+def list_ops(context: Shared) -> Response:
+    """An example of each op that is worth a job."""
+    ops = [{"name": name, "example": example} for name, example in examples().items()]
+    return AsciiJson({"ops": ops, "tuned": context.log.browser.tuned_ops()})
 
 
 @router.post("/misses")
@@ -77,7 +101,7 @@ def add_misses(request: wire.LookupRequest, context: Shared) -> wire.Accepted:
 @router.get("/misses", response_model=wire.Misses)
 def list_misses(
     context: Shared,
-    device: Annotated[formats.Name | None, Query()] = None,
+    device: OptionalName = None,
     limit: PageSize = 1000,
     cursor: Cursor = None,
 ) -> Response:

@@ -16,6 +16,20 @@ def parsed(text, opset=18, **weights):
     return model
 
 
+def perceptron():
+    """Two dense layers of one shape and a third of another, for any batch."""
+    rng = np.random.default_rng(0)
+    weights = {"a": (32, 32), "b": (32, 32), "c": (32, 8)}
+    text = """perceptron (float[batch, 32] x) => (float[batch, 8] y) {
+        first = MatMul(x, a)
+        hidden = Relu(first)
+        second = MatMul(hidden, b)
+        deeper = Relu(second)
+        y = MatMul(deeper, c)
+    }"""
+    return parsed(text, **{n: rng.standard_normal(s, np.float32) for n, s in weights.items()})
+
+
 def session_of(model):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3

@@ -24,6 +24,11 @@ class Api(httpx.Client):
         assert response.status_code == 202, response.text
         return response.json()["id"]
 
+    def upload(self, content, name="net.onnx", field="model", headers=None, **fields):
+        """Post a job as a form, and return the response."""
+        files, data = {field: (name, content)}, {"threads": 1} | fields
+        return self.post("/v1/jobs", files=files, data=data, headers=headers)
+
     def job_when(self, job, condition, seconds=120):
         """The job, once the condition holds of it. Outages are waited out."""
 

@@ -1,3 +1,4 @@
+import sys
 import threading
 from contextlib import ExitStack
 
@@ -6,9 +7,10 @@ import uvicorn
 
 import tuner
 from scripts.cluster.program import free_port
-from scripts.cluster.service import Server
+from scripts.cluster.service import Server, Worker
 from tests.server.api import Api
-from tests.support import wait_until
+from tests.support import ROOT, wait_until
+from tuner.measure import rpc
 from tuner.server.app import create_app
 from tuner.server.settings import Settings
 
@@ -49,3 +51,23 @@ def routes_only(target):
 @pytest.fixture
 def api(routes_only, database, running):
     return running(Api(routes_only(database)))
+
+
+@pytest.fixture
+def broker(rabbitmq):
+    with rpc.celery_app(rabbitmq.url).connection_for_write() as connection:
+        for queue in (rpc.RESULTS, rpc.device_queue(tuner.devices()[0].name)):
+            queue(connection).delete()
+    return {"TUNER_BROKER": rabbitmq.url}
+
+
+@pytest.fixture
+def start_worker(running, tmp_path, broker):
+    def start(*flags, before=None, **environment):
+        """`before` is Python that runs in the worker first."""
+        script = f"{before}\nfrom tuner.cli.main import main; main()"
+        command = {"command": (sys.executable, "-c", script)} if before else {}
+        settings = broker | {"PYTHONPATH": str(ROOT)} | environment
+        return running(Worker(tmp_path, settings, *flags, **command))
+
+    return start

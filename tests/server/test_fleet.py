@@ -3,7 +3,6 @@
 import json
 import shutil
 import signal
-import sys
 import time
 from datetime import UTC, datetime
 
@@ -26,14 +25,6 @@ CPU = tuner.devices()[0].name
 
 
 @pytest.fixture
-def broker(rabbitmq):
-    with rpc.celery_app(rabbitmq.url).connection_for_write() as connection:
-        for queue in (rpc.RESULTS, rpc.device_queue(CPU)):
-            queue(connection).delete()
-    return {"TUNER_BROKER": rabbitmq.url}
-
-
-@pytest.fixture
 def server(running, tmp_path, broker, postgres):
     return running(Server(tmp_path, broker | {"TUNER_DB": postgres.new_database()}))
 
@@ -41,18 +32,6 @@ def server(running, tmp_path, broker, postgres):
 @pytest.fixture
 def api(running, server):
     return running(Api(server.url))
-
-
-@pytest.fixture
-def start_worker(running, tmp_path, broker):
-    def start(*flags, before=None, **environment):
-        """`before` is Python that runs in the worker first."""
-        script = f"{before}\nfrom tuner.cli.main import main; main()"
-        command = {"command": (sys.executable, "-c", script)} if before else {}
-        settings = broker | {"PYTHONPATH": str(ROOT)} | environment
-        return running(Worker(tmp_path, settings, *flags, **command))
-
-    return start
 
 
 def pid_of(name):

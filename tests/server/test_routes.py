@@ -13,7 +13,7 @@ from tests.server.api import DENSE, Api
 from tests.support import make_trial, run_python, store_winner
 from tuner.core.trial import Status
 from tuner.db.engine import SqlEngine
-from tuner.server.routes import jobs
+from tuner.server import submission
 
 WORKLOAD = tuner.Workload.from_dict(DENSE)
 JOB = {"workloads": [DENSE]}
@@ -131,7 +131,7 @@ def test_unreadable_and_oversized_bodies_and_a_full_queue_are_refused(api, monke
     assert status(b" " * 2**21) == status(iter([b" " * 2**19] * 3)) == 413
     assert status(json.dumps(JOB), "text/plain") == 415
     assert api.get("/v1/jobs/nothing").status_code == 404
-    monkeypatch.setattr(jobs, "MAX_QUEUED_JOBS", 1)
+    monkeypatch.setattr(submission, "MAX_QUEUED_JOBS", 1)
     assert [status(json.dumps(JOB)) for _ in range(2)] == [202, 429]
 
 
@@ -246,7 +246,7 @@ def test_trial_of_other_code_serves_a_workload_that_has_no_schedule(api, target)
 
 
 def test_clients_at_once_never_overfill_the_queue(api, monkeypatch):
-    monkeypatch.setattr(jobs, "MAX_QUEUED_JOBS", 5)
+    monkeypatch.setattr(submission, "MAX_QUEUED_JOBS", 5)
     with ThreadPoolExecutor(50) as clients:
         answers = list(clients.map(lambda _: api.post("/v1/jobs", json=JOB), range(50)))
     assert Counter(answer.status_code for answer in answers) == {202: 5, 429: 45}

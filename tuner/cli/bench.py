@@ -18,7 +18,7 @@ def bench(
             help="onnxruntime, openvino, onednn, pytorch or none.  [default: all that can run]",
         ),
     ] = None,
-    target: options.Target = "cpu",
+    target: options.LockedTarget = None,
     threads: options.Threads = None,
     isa: options.Isa = None,
     strict: options.Strict = False,
@@ -37,7 +37,8 @@ def bench(
 ) -> None:
     """Time a model or some workloads: tuned, untuned, and in other libraries."""
     from tuner.cli import bench_tables, output
-    from tuner.cli.workloads import is_single, names_model, parse_typical, workloads_from
+    from tuner.cli.workloads import is_single, names_model, workloads_from
+    from tuner.files.values import parse_typical
 
     typical, is_model = (
         parse_typical(sizes, shape, fallback, weights),
@@ -50,7 +51,7 @@ def bench(
         warnings.filterwarnings("ignore", "the outputs of ", tuner.TunerWarning)  # an error, below
         found = tuner.bench(
             workload[0] if is_model else workloads_from(workload, **typical),
-            tuner.Target(target, threads, isa=isa),
+            tuner.Target(options.target_or_locked(target, lock), threads, isa=isa),
             against=peers if against else None,
             db=db,
             lock=lock,

@@ -29,7 +29,7 @@ def build(
     dynamic: Annotated[
         bool, typer.Option("--dynamic", help="The library takes other sizes than --shape's too.")
     ] = False,
-    target: options.Target = "cpu",
+    target: options.LockedTarget = None,
     threads: options.Threads = None,
     isa: options.Isa = None,
     strict: options.Strict = False,
@@ -49,11 +49,12 @@ def build(
 ) -> None:
     """Build a model or some workloads, and say where each schedule came from."""
     from tuner.cli import output
-    from tuner.cli.workloads import names_model, parse_typical, workloads_from
+    from tuner.cli.workloads import names_model, workloads_from
     from tuner.compiler import lock as locks
+    from tuner.files.values import parse_typical
 
     where, typical = (
-        tuner.Target(target, threads, isa=isa),
+        tuner.Target(options.target_or_locked(target, lock), threads, isa=isa),
         parse_typical(sizes, shape, fallback, weights),
     )
     sources: dict[str, Any] = {

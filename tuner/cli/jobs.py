@@ -1,7 +1,8 @@
 """`tuner jobs`, and the job of `tuner tune --server`."""
 
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -62,6 +63,24 @@ def cancel(job: JobId, server: Server = _LOCAL, json: options.Json = False) -> N
     _print([_client(server).cancel(job)], json, single=True)
 
 
+@app.command()
+def lock(
+    job: JobId,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="[default: print it]")
+    ] = None,
+    server: Server = _LOCAL,
+) -> None:
+    """Fetch the lock file of a job that has ended."""
+    from json import dumps
+
+    from tuner.text_files import writing
+
+    text = dumps(_client(server).lock(job), indent=1)
+    with writing(output) if output else nullcontext(sys.stdout) as file:
+        print(text, file=file)
+
+
 def submit(
     server: str,
     workloads: list["tuner.Workload"],
@@ -70,22 +89,64 @@ def submit(
     detach: bool,
     json: bool,
 ) -> None:
+    """More workloads than one job may have make several, which share the time by their sizes."""
     from tuner.client.wire import batches
-    from tuner.runtime.devices import resolve
 
-    client, name = _client(server), target.device
-    # `cpu` and `cuda` mean this machine's. With no GPU here, `cuda` can only mean the service's.
-    if name == "cpu" or target.isa:
-        name = resolve(target).device.name
-    elif str(name).partition(":")[0] == "cuda":
-        with suppress(tuner.TargetError):
-            name = resolve(name).device.name
-    jobs = []
-    # More workloads than one job may have make several, which share the time by their sizes.
+    where, bodies = {"target": _device_name(target), "threads": target.threads}, []
     for batch in batches([workload.to_dict() for workload in workloads]):
         limit = search["time_limit"] and search["time_limit"] * len(batch) / len(workloads)
-        request = search | {"time_limit": limit, "target": name, "threads": target.threads}
-        jobs.append(job := client.submit(workloads=batch, **request))
+        bodies.append(search | where | {"workloads": batch, "time_limit": limit})
+    _run(_client(server), bodies, detach, json)
+
+
+def submit_model(
+    server: str,
+    path: str,
+    target: "tuner.Target",
+    typical: dict[str, Any],
+    search: dict[str, Any],
+    detach: bool,
+    json: bool,
+) -> None:
+    """The model is read here, so the service gets its workloads and none of its weights."""
+    from tuner.compiler.model_job import model_job
+    from tuner.logs import open_log
+    from tuner.runtime.devices import resolve
+
+    client = _client(server)
+    if _device_name(target) == "cuda":
+        target = tuner.Target(_only_gpu(client), target.threads)
+    with open_log(server) as log:
+        resolved = resolve(target, log)
+    _run(client, [model_job(path, Path(path).name, resolved, **typical) | search], detach, json)
+
+
+def _device_name(target: "tuner.Target") -> str:
+    """`cpu` and `cuda` mean this machine's. With no GPU here, `cuda` is left to the service."""
+    from tuner.runtime.devices import resolve
+
+    if target.device == "cpu" or target.isa:
+        return resolve(target).device.name
+    if str(target.device).partition(":")[0] == "cuda":
+        with suppress(tuner.TargetError):
+            return resolve(target.device).device.name
+    return str(target.device)
+
+
+def _only_gpu(client: "JobClient") -> "tuner.Device":
+    gpus = [device for device in client.devices() if device.kind == "cuda"]
+    if len(gpus) != 1:
+        names = ", ".join(device.name for device in gpus) or "none"
+        raise tuner.TargetError(
+            f"there is no GPU here, so name one of the service's: it has {names}"
+        )
+    return gpus[0]
+
+
+def _run(client: "JobClient", bodies: list[dict[str, Any]], detach: bool, json: bool) -> None:
+    jobs = []
+    for body in bodies:
+        jobs.append(job := client.submit(**body))
         if detach:
             print(job.model_dump_json(indent=2) if json else job.id)
         else:
@@ -120,12 +181,12 @@ def _follow(client: "JobClient", job: "JobModel", json: bool) -> None:
 def _print_results(job: "JobModel") -> None:
     from tuner.cli.summary import print_summary
 
-    print_summary(job.model_dump()["results"], f"{job.device}, threads {job.threads}; job {job.id}")
+    described, footer = job.model_dump(), f"{job.device}, threads {job.threads}; job {job.id}"
+    print_summary(described["results"], footer, estimate=described["estimate"])
 
 
 def _print(jobs: list["JobModel"], json: bool, single: bool = False) -> None:
     from tuner.cli import output
-    from tuner.cli.progress import label
 
     if json:
         output.print_json([job.model_dump(mode="json") for job in jobs], single)
@@ -134,8 +195,7 @@ def _print(jobs: list["JobModel"], json: bool, single: bool = False) -> None:
         (
             job.id,
             job.state,
-            label(job.results[0].workload)
-            + f" and {len(job.results) - 1} more" * (len(job.results) > 1),
+            job.name or _workloads_in_brief(job),
             job.device,
             f"{job.progress.trials}/{job.progress.total or '-'}",
             job.message,
@@ -143,3 +203,10 @@ def _print(jobs: list["JobModel"], json: bool, single: bool = False) -> None:
         for job in jobs
     ]
     output.print_table(["job", "state", "workloads", "device", ">trials", "note"], rows, "no jobs")
+
+
+def _workloads_in_brief(job: "JobModel") -> str:
+    from tuner.cli.progress import label
+
+    first = [label(result.workload) for result in job.results[:1]]
+    return " and ".join([*first, f"{len(job.results) - 1} more"] if len(job.results) > 1 else first)

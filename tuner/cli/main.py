@@ -9,7 +9,20 @@ from typing import Annotated, Any
 import typer
 
 import tuner
-from tuner.cli import bench, best, build, devices, doctor, jobs, log, serve, show, tune, worker
+from tuner.cli import (
+    bench,
+    best,
+    build,
+    devices,
+    doctor,
+    extract,
+    jobs,
+    log,
+    serve,
+    show,
+    tune,
+    worker,
+)
 from tuner.core.blame import describe_error, users_line
 from tuner.core.errors import InputError, TunerError
 from tuner.core.system import require_supported_system
@@ -26,6 +39,7 @@ app.command()(bench.bench)
 app.command()(best.best)
 app.command()(build.build)
 app.command()(show.show)
+app.command()(extract.workloads)
 app.add_typer(log.app, name="log")
 app.command()(devices.devices)
 app.command()(doctor.doctor)

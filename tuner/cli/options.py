@@ -20,6 +20,14 @@ Target = Annotated[
         "--target", metavar="TARGET", help="`cpu`, `cuda[:N]`, or a name from `tuner devices`."
     ),
 ]
+LockedTarget = Annotated[
+    str | None,
+    typer.Option(
+        "--target",
+        metavar="TARGET",
+        help="`cpu`, `cuda[:N]`, or a name from `tuner devices`.  [default: --lock's, else cpu]",
+    ),
+]
 Threads = Annotated[
     int | None, typer.Option("--threads", metavar="N", help="[default: the device's cores]")
 ]
@@ -52,7 +60,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text."
 Strict = Annotated[bool, typer.Option("--strict", help="Fail unless it was tuned.")]
 Lock = Annotated[
     str | None,
-    typer.Option("--lock", metavar="FILE", help="Take the schedules from here, and no log."),
+    typer.Option("--lock", metavar="FILE", help="Take the target and the schedules from here."),
 ]
 RecordMisses = Annotated[
     bool, typer.Option("--record-misses", help="Note what is not tuned, for `tune --missed`.")
@@ -76,6 +84,15 @@ Weights = Annotated[
     str | None,
     typer.Option(metavar="FORMAT", help="Round a model's dense weights: int8, int4 or bfloat16."),
 ]
+
+
+def target_or_locked(target: str | None, lock: str | None) -> str:
+    """Return `--target`; without one, the lock file's kind of device, which stands for its own."""
+    if target is not None or lock is None:
+        return "cpu" if target is None else target
+    from tuner.compiler.lock import Lock
+
+    return Lock(lock).device.kind
 
 
 def _load_plugins(names: list[str] | None) -> list[str] | None:

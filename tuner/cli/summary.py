@@ -1,7 +1,7 @@
 """The closing table of a tuning run, from results in their JSON form."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tuner.cli import output
@@ -14,8 +14,16 @@ _CONVOLUTIONS = {"group_conv2d": "conv", "tuner.conv_chain": "chain"}
 _FIELDS_IN_BRIEF = {"kernel": "k", "stride": "s", "dilation": "d", "groups": "g", "padding": "p"}
 
 
-def print_summary(results: Results, footer: str, model: Mapping[str, Any] | None = None) -> None:
-    """Default against tuned, for each workload that has a result; then for the whole `model`."""
+def print_summary(
+    results: Results,
+    footer: str,
+    model: Mapping[str, Any] | None = None,
+    estimate: Mapping[str, Any] | None = None,
+) -> None:
+    """Print default against tuned times, for each workload that has a result.
+
+    Then come those of the whole `model`, or a job's `estimate` of them.
+    """
     shown = [result for result in results if result["latency"] or result["state"] == "done"]
     if not shown:
         return
@@ -46,7 +54,13 @@ def print_summary(results: Results, footer: str, model: Mapping[str, Any] | None
         names = ", ".join(label(result["workload"]) for result in each)
         subject = f"{marks[note]} {len(each)} workloads" if note in marks else names
         output.print_lines(f"{subject}: {note}")
-    for line in (footer, *(_model_lines(model) if model else ())):
+    lines = [footer]
+    if model:
+        lines += [model["note"], *_time_lines("whole model", model["times"])]
+    if estimate:
+        kind = "provisional estimate" if estimate["provisional"] else "estimate"
+        lines += _time_lines(f"{kind} from the model's layers", estimate["times"])
+    for line in filter(None, lines):
         output.print_lines(line)
 
 
@@ -68,15 +82,13 @@ def _total(results: Results) -> tuple[object, ...]:
     )
 
 
-def _model_lines(model: Mapping[str, Any]) -> Iterator[str]:
-    if model["note"]:
-        yield model["note"]
-    for time in model["times"]:
+def _time_lines(subject: str, times: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    for time in times:
         shapes = " ".join(f"{name}={spell_value(shape)}" for name, shape in time["shapes"].items())
         before, after = time["untuned"], time["tuned"]
-        where = f" at {shapes}" if len(model["times"]) > 1 else ""
+        where = f" at {shapes}" if len(times) > 1 else ""
         figures = f"{latency(before)} untuned, {latency(after)} tuned ({gain(before, after)})"
-        yield f"whole model{where}: {figures}"
+        yield f"{subject}{where}: {figures}"
 
 
 def _brief_label(workload: Mapping[str, Any]) -> str:

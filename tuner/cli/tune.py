@@ -69,7 +69,8 @@ def tune(
 ) -> None:
     """Search for the fastest kernels, and log every trial."""
     began = monotonic()
-    from tuner.cli.workloads import is_single, names_model, parse_typical, workloads_from
+    from tuner.cli.workloads import is_single, names_model, workloads_from
+    from tuner.files.values import parse_typical
     from tuner.search.budget import Budget
 
     if bool(workload) == missed:
@@ -84,7 +85,7 @@ def tune(
     )
     typical, lists = parse_typical(sizes, shape, fallback, weights), dict[tuner.Target, Any]()
     typical["tf32"] = tf32
-    is_model = bool(workload and len(workload) == 1 and names_model(workload[0]) and not server)
+    is_model = bool(workload and len(workload) == 1 and names_model(workload[0]))
     if workload and is_model:
         lists[where] = workload[0]
     elif workload:
@@ -107,8 +108,12 @@ def tune(
         single = bool(workload and not is_model and is_single(workload, lists[where][0].typical()))
         _tune_here(lists, search | (typical if is_model else {}), db, json, single, began)
         return
+    search["priority"] = priority
     for each, workloads in lists.items():
-        jobs.submit(server, workloads, each, search | {"priority": priority}, detach, json)
+        if is_model:
+            jobs.submit_model(server, workloads, each, typical, search, detach, json)
+        else:
+            jobs.submit(server, workloads, each, search, detach, json)
 
 
 def _missed(target: "tuner.Target", db: str | None) -> dict["tuner.Target", list["tuner.Workload"]]:

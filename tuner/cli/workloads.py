@@ -7,7 +7,6 @@ from typing import Any
 import tuner
 from tuner.core.errors import InputError
 from tuner.core.target import TargetLike
-from tuner.files.values import parse_value
 from tuner.files.workload_list import typed_workload
 from tuner.ops.user_kernel import PREFIX
 from tuner.ops.workload import Workload
@@ -44,28 +43,6 @@ def workloads_from(
 
 def names_model(word: str) -> bool:
     return word.lower().endswith(".onnx") and _names_file(word)
-
-
-def parse_typical(
-    sizes: str | None,
-    shapes: Sequence[str] | None,
-    fallback: str | None = None,
-    weights: str | None = None,
-) -> dict[str, Any]:
-    """`--sizes`, `--shape`, `--fallback` and `--weights`, as `tuner.compile` takes them."""
-    pairs = [shape.rpartition("=") for shape in shapes or ()]
-    for name, _, text in pairs:
-        if not name:
-            raise InputError(f"--shape must be as in x=1,3,224,224, not {text!r}")
-    try:
-        return {
-            "sizes": None if sizes is None else parse_value(f"[{sizes.strip('[]()')}]"),
-            "shapes": {name: parse_value(text) for name, _, text in pairs},
-            "fallback": fallback,
-            "weights": weights,
-        }
-    except ValueError as error:
-        raise InputError(f"--sizes or --shape: {error}") from None
 
 
 def is_single(words: Sequence[str], workloads: Sequence[Any]) -> bool:

@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
+from pydantic import RootModel
+
 from tuner.client import wire
 from tuner.client.http import Service
+from tuner.core.device import Device
 from tuner.core.errors import ServiceDownError
 
 _POLL_SECONDS = 0.3
@@ -30,6 +33,15 @@ class JobClient:
 
     def cancel(self, job: str) -> wire.JobModel:
         return self.service.post(wire.JobModel, f"{_path(job)}/cancel")
+
+    def lock(self, job: str) -> dict[str, Any]:
+        """Return the content of a job's lock file."""
+        return self.service.get(RootModel[dict[str, Any]], f"{_path(job)}/lock").root
+
+    def devices(self) -> list[Device]:
+        return [
+            device.to_device() for device in self.service.get(wire.Devices, "/v1/devices").devices
+        ]
 
     def follow(self, job: str) -> Iterator[wire.JobModel]:
         """The job as it goes, to its end, through restarts of the service."""

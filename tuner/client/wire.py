@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Annotated, Any
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -17,6 +18,7 @@ from tuner.core.job import JobState
 from tuner.core.space import Config
 from tuner.core.trial import Cold
 from tuner.formats import (
+    MAX_LABEL,
     Count,
     DeviceModel,
     Identifier,
@@ -26,6 +28,7 @@ from tuner.formats import (
     Text,
     Threads,
     TrialModel,
+    Word,
 )
 from tuner.schedule import Record
 
@@ -59,6 +62,10 @@ Workloads = Annotated[
         examples=[[{"op": "dense", "m": 8, "n": 64, "k": 64}]],
     ),
 ]
+
+
+Label = Annotated[Word, AfterValidator(lambda text: text[:MAX_LABEL])]
+Shapes = dict[Text, list[Count]]
 
 
 class Request(BaseModel):
@@ -111,19 +118,43 @@ class InvalidateRequest(Request):
     worker: Text | None = Field(None, description="A worker's name, or its host's.")
 
 
-class TargetedRequest(Request):
-    workloads: Workloads
+class Targeted(Request):
     target: Name = Field(
         "cpu", description="A device's name; or cpu or cuda, if there is only one."
     )
     threads: Threads | None = None
 
 
+class TargetedRequest(Targeted):
+    workloads: Workloads
+
+
 class LookupRequest(TargetedRequest):
     device: DeviceModel | None = Field(None, description="The target, if the log may not know it.")
 
 
-class JobRequest(TargetedRequest):
+class Call(Request):
+    """One call of a model, at typical sizes."""
+
+    shapes: Shapes = Field(description="Of the model's inputs.")
+    uses: list[Count] = Field(description="How often it runs each of the job's workloads.")
+
+
+class ModelSummary(Request):
+    """What a job keeps of a model: enough for its estimated time and its lock file."""
+
+    calls: Annotated[list[Call], Field(max_length=MAX_WORKLOADS)]
+    sizes: list[Limit] = []
+    shapes: Shapes = {}
+    fallback: Name | None = None
+    weights: Name | None = None
+    tf32: bool = False
+
+
+class JobSettings(Targeted):
+    """All of a job but its workloads."""
+
+    name: Label = ""
     trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] | None = None
     time_limit: Annotated[float, Field(gt=0, le=MAX_SECONDS)] | None = None
     priority: Annotated[int, Field(ge=-1000, le=1000, description="Higher runs first.")] = 0
@@ -131,6 +162,13 @@ class JobRequest(TargetedRequest):
     seed: Count = 0
     cold_cache: Cold = False
     remeasure: bool = False
+
+
+class JobRequest(JobSettings, TargetedRequest):
+    uses: list[Limit] | None = Field(
+        None, description="How often each workload is used. By default, as often as it is listed."
+    )
+    model: ModelSummary | None = Field(None, description="As `tuner workloads --json` gives it.")
 
 
 class ScheduleModel(BaseModel):
@@ -163,7 +201,11 @@ class ResultModel(BaseModel):
     trials: int
     failures: dict[str, int]
     seconds: float
-    curve: list[tuple[int, float]] = Field(description="Each new best: trials so far, and latency.")
+    curve: list[tuple[int, float]] = Field(
+        description="Each new best, as trials so far and latency. It ends at `latency`."
+    )
+    key: str = Field("", description="Of its schedule.")
+    provisional: bool = Field(False, description="No final round has confirmed its times yet.")
     note: str = Field("", description="What is unusual about how it ended.")
 
 
@@ -172,10 +214,30 @@ class ProgressModel(BaseModel):
     total: int | None
     seconds: float
     failures: dict[str, int]
+    workloads: int = 0
+
+
+class CallTime(BaseModel):
+    shapes: dict[str, list[int]]
+    untuned: float | None
+    tuned: float | None
+
+
+class Estimate(BaseModel):
+    """Seconds in the job's workloads, each counted as often as it is used.
+
+    A time is null until all its workloads have one.
+    """
+
+    untuned: float | None = Field(description="For a model, at its first typical sizes.")
+    tuned: float | None
+    provisional: bool
+    times: list[CallTime] = Field(description="For a model, at each of its typical sizes.")
 
 
 class JobModel(BaseModel):
     id: str
+    name: str = ""
     state: JobState
     message: str
     device: str
@@ -186,6 +248,11 @@ class JobModel(BaseModel):
     created: datetime
     progress: ProgressModel
     results: list[ResultModel]
+    cold_cache: Cold = False
+    model: dict[str, Any] | None = Field(None, description="As it was submitted.")
+    estimate: Estimate | None = None
+    lock_name: str = Field("", description="What to call its lock file.")
+    build_command: str | None = Field(None, description="Builds a model from the job's lock file.")
 
 
 class MissModel(BaseModel):
@@ -210,16 +277,43 @@ class Trials(Paged):
 
 class KeyedRecord(RecordModel):
     key: str
+    names: list[str] = Field([], description="What jobs have called its workload.")
+    created: datetime | None = Field(None, description="When the winning trial was measured.")
+    job: str | None = Field(None, description="The service's job that the winning trial is from.")
 
 
 class Records(Paged):
     schedules: list[KeyedRecord]
+    total: int | None = Field(None, description="How many match, on all pages.")
+
+
+class JobLink(BaseModel):
+    id: str
+    name: str
+    created: datetime | None
+
+
+class ScheduleDetails(KeyedRecord):
+    default_config: Knobs | None = Field(description="Null if the service lacks its templates.")
+    meanings: dict[str, str] = Field(description="Of the knobs of both configs.")
+    note: str = Field(description="Why a build would not use it as it is stored, if so.")
+    jobs: list[JobLink] = Field(description="The latest that asked for its workload.")
+
+
+class OpModel(BaseModel):
+    name: str
+    example: dict[str, Any] = Field(description="A workload. A plug-in's has nulls to fill in.")
+
+
+class Ops(BaseModel):
+    ops: list[OpModel]
+    tuned: list[str] = Field(description="The ops that the log has schedules for.")
 
 
 class KnobModel(BaseModel):
     name: str
     importance: float = Field(description="Its share of what the knobs explain.")
-    best: bool | int | float | str | None = Field(description="Its value in the fastest trial.")
+    best: bool | int | float | str | None = Field(description="Its value in the stored winner.")
 
 
 class InsightModel(BaseModel):
@@ -228,6 +322,7 @@ class InsightModel(BaseModel):
         description="Predicted and measured seconds, each by a model that did not see that trial."
     )
     correlation: float | None = Field(description="Of their ranks.")
+    warning: str = Field("", description="Why the model is too weak to trust, if it is.")
 
 
 class Misses(Paged):

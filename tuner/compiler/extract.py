@@ -47,16 +47,30 @@ def tunable_workloads(
     graph: Graph, model_inputs: ModelInputs, target: ResolvedTarget
 ) -> list[Workload]:
     """As `workloads`, for a graph that has been optimised."""
+    return tunable_at(graph, model_inputs, target, [model_inputs.typical()])[0]
+
+
+def tunable_at(
+    graph: Graph,
+    model_inputs: ModelInputs,
+    target: ResolvedTarget,
+    groups: Sequence[Sequence[Sizes]],
+) -> list[list[Workload]]:
+    """Return what there is to tune at each of some groups of the model's typical sizes."""
     model_inputs.require_shapes("tuning")
     graph = with_chains(graph, find_chains(graph, target))
     fuse_elementwise(graph)  # a GPU tunes the kernels that come of it
     found = [
-        tuned_as(workload)
-        for each in typical_workloads(graph, model_inputs, model_inputs.typical()).values()
-        for workload in each
+        [
+            tuned_as(w)
+            for each in typical_workloads(graph, model_inputs, group).values()
+            for w in each
+        ]
+        for group in groups
     ]
-    catalogs = {workload: Catalog.if_any(workload, target) for workload in set(found)}
-    return [w for w in found if (catalog := catalogs[w]) and catalog.space.size > 1]
+    catalogs = filter(None, (Catalog.if_any(workload, target) for workload in set().union(*found)))
+    tunable = {catalog.workload for catalog in catalogs if catalog.space.size > 1}
+    return [[workload for workload in each if workload in tunable] for each in found]
 
 
 def typical_workloads(

@@ -3,6 +3,8 @@
 import json
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,10 +12,11 @@ from pydantic import BaseModel, ValidationError
 
 from tuner.compiler.lookup import former_schedule
 from tuner.core.device import Device
-from tuner.core.errors import ConfigError, InputError, NoScheduleError, WorkloadError
-from tuner.core.target import ResolvedTarget
+from tuner.core.errors import ConfigError, InputError, NoScheduleError, TargetError, WorkloadError
+from tuner.core.target import ResolvedTarget, Target, TargetLike
 from tuner.formats import DeviceModel, Knobs, Threads
 from tuner.ops.workload import identity_of
+from tuner.runtime.devices import resolve
 from tuner.schedule import Schedule, key_for, schedule_key
 from tuner.templates.catalog import Catalog
 from tuner.text_files import writing
@@ -73,6 +76,26 @@ class Lock:
                 problem = "pins another config for a workload that an earlier entry has"
                 raise InputError(f"{path}: schedules.{number}: {problem}")
 
+    def target(self, asked: TargetLike) -> ResolvedTarget:
+        """Return the target to build for. What the caller leaves open comes from the file.
+
+        A bare `cpu` or `cuda` leaves open which device of that kind is meant.
+        """
+        if isinstance(asked, ResolvedTarget):
+            return asked
+        asked = asked if isinstance(asked, Target) else Target(asked)
+        if asked.threads is None and self.device.has_threads:
+            with suppress(TargetError):  # a GPU takes no threads, and `schedule` will refuse it
+                return self.target(replace(asked, threads=self.threads))
+        if asked.device == self.device.kind and not asked.isa:
+            # This machine's own record may know features that the file's left out.
+            with suppress(TargetError):
+                if (own := resolve(asked)).device.name == self.device.name:
+                    return own
+            return resolve(replace(asked, device=self.device))
+        is_named = asked.device == self.device.name
+        return resolve(replace(asked, device=self.device) if is_named else asked)
+
     def schedule(self, catalog: Catalog, strict: bool = False) -> Schedule:
         """One that it lacks gets the default, which needs no log either."""
         target = catalog.target
@@ -106,7 +129,14 @@ def write_lock(
     schedules: Iterable[Schedule],
     **more: Any,
 ) -> None:
-    """In a fixed order, so that it changes only where a schedule does."""
+    """Write a lock file. `more` has a model's typical `sizes` and `shapes`."""
+    text = lock_text(target, schedules, **more)
+    with writing(path) as file:
+        file.write(text)
+
+
+def lock_text(target: ResolvedTarget, schedules: Iterable[Schedule], **more: Any) -> str:
+    """Return a lock file's content. Its order is fixed, so it changes only with a schedule."""
     entries: Sequence[dict[str, Any]] = [
         {
             "workload": schedule.workload.identity(),
@@ -120,5 +150,4 @@ def write_lock(
     ]
     header = {"format": _FORMAT, "version": _VERSION, "device": target.device.to_dict()}
     text = json.dumps(header | {"threads": target.threads, **more, "schedules": entries}, indent=1)
-    with writing(path) as file:
-        file.write(f"{text}\n")
+    return f"{text}\n"

@@ -6,7 +6,7 @@ from typing import Any
 
 from tuner.compiler.lookup import choose, insist, look_up
 from tuner.core.errors import InputError
-from tuner.core.target import Target, TargetLike
+from tuner.core.target import TargetLike
 from tuner.db.address import default_address
 from tuner.log_protocol import Answer
 from tuner.logs import LogLike, open_log
@@ -46,10 +46,7 @@ class Scheduler:
         from tuner.compiler.lock import Lock  # its models are slow to define
 
         self.lock = Lock(lock)
-        given = target if isinstance(target, Target) else Target(target)
-        if given.device == self.lock.device.name:
-            given = Target(self.lock.device, given.threads or self.lock.threads)
-        self.target = resolve(given)
+        self.target = self.lock.target(target)
 
     def typical(self, sizes: Any, shapes: Any) -> tuple[Any, Any]:
         """The typical sizes and shapes that the caller gives, or else those of the lock file."""

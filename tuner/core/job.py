@@ -34,6 +34,8 @@ class Job:
     seed: int = 0
     cold_cache: Cold = False
     remeasure: bool = False
+    name: str = ""
+    model: dict[str, Any] | None = None  # as `wire.ModelSummary`, if the workloads are a model's
 
     state: JobState = JobState.QUEUED
     message: str = ""  # what it waits for, what it has no time for, or why it failed

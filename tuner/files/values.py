@@ -1,7 +1,10 @@
 """Values of fields, as people type them in a command or a cell."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
+
+from tuner.core.errors import InputError
 
 MAX_LENGTH = 1000
 
@@ -43,6 +46,28 @@ def parse_count(text: str, decimal_commas: bool = False) -> Any:
     if is_grouped and not (text[-4:-3] == "," and (decimal_commas or text.endswith("000"))):
         return int(re.sub(r"\D", "", text))
     return parse_value(text.replace(",", ".") if re.fullmatch(r"\d+,\d+", text) else text)
+
+
+def parse_typical(
+    sizes: str | None,
+    shapes: Sequence[str] | None,
+    fallback: str | None = None,
+    weights: str | None = None,
+) -> dict[str, Any]:
+    """Return a model's options from their typed form, as `tuner.compile` takes them."""
+    pairs = [shape.rpartition("=") for shape in shapes or ()]
+    for name, _, text in pairs:
+        if not name:
+            raise InputError(f"--shape must be as in x=1,3,224,224, not {text!r}")
+    try:
+        return {
+            "sizes": None if sizes is None else parse_value(f"[{sizes.strip('[]()')}]"),
+            "shapes": {name: parse_value(text) for name, _, text in pairs},
+            "fallback": fallback,
+            "weights": weights,
+        }
+    except ValueError as error:
+        raise InputError(f"--sizes or --shape: {error}") from None
 
 
 def check_no_decimal_comma(text: str) -> None:

@@ -1,8 +1,9 @@
 """Workloads from a file of JSON, JSON Lines or CSV, or from typed fields."""
 
+import io
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 from tuner.core.errors import InputError, WorkloadError
@@ -12,17 +13,29 @@ from tuner.files.records import Row, field_name, is_table, json_row, json_values
 from tuner.files.values import check_no_decimal_comma, parse_count, parse_value
 from tuner.ops.registry import find_op
 from tuner.ops.workload import Workload
-from tuner.text_files import FilePath, read_lines
+from tuner.text_files import FilePath, decode_lines, read_lines
 
 MAX_CHARACTERS = 5_000_000
 MAX_WORKLOADS = 20_000
 
 _NOTES = re.compile(r"(note|comment|remark|description)s?")
+# Beside its workloads, in what `tuner workloads --json` prints. A list needs only their `uses`.
+_JOB_FIELDS = ("name", "uses", "target", "threads", "cold_cache", "model")
 
 
 def read_workloads(path: FilePath) -> list[Workload]:
     """The workloads that a JSON, JSON Lines or CSV file lists."""
-    tabular, lines = is_table(path, _bounded_lines(path))
+    return _workloads(path, read_lines(path, MAX_CHARACTERS))
+
+
+def parse_workloads(name: str, content: bytes) -> list[Workload]:
+    """As `read_workloads`, from a file's content. Errors call the file by `name`."""
+    file = io.BufferedReader(io.BytesIO(content))
+    return _workloads(name, decode_lines(name, file, MAX_CHARACTERS))
+
+
+def _workloads(path: FilePath, lines: Iterator[str]) -> list[Workload]:
+    tabular, lines = is_table(path, _bounded(path, lines))
     found = table_rows(path, lines, "op") if tabular else _json_rows(path, "".join(lines))
     rows, workloads = list(islice(found, MAX_WORKLOADS + 1)), []
     if not rows:
@@ -91,9 +104,9 @@ def _value(op: type[Op], name: str, value: Any, decimal_commas: bool) -> Any:
     return parse_value(value)
 
 
-def _bounded_lines(path: FilePath) -> Iterator[str]:
+def _bounded(path: FilePath, lines: Iterator[str]) -> Iterator[str]:
     characters = 0
-    for line in read_lines(path, MAX_CHARACTERS):
+    for line in lines:
         if (characters := characters + len(line)) > MAX_CHARACTERS:
             raise InputError(f"{path} is over {MAX_CHARACTERS:,} characters long; split it")
         yield line
@@ -102,9 +115,21 @@ def _bounded_lines(path: FilePath) -> Iterator[str]:
 def _json_rows(path: FilePath, text: str) -> Iterator[Row]:
     for line, value in json_values(path, text):
         fields = json_row(f"{path}, line {line}", value).fields if isinstance(value, dict) else []
-        if [name for name, _ in fields if not _NOTES.fullmatch(name)] == ["workloads"]:
-            value = value["workloads"]
+        names = [name for name, _ in fields if not (_NOTES.fullmatch(name) or name in _JOB_FIELDS)]
+        uses = None
+        if names == ["workloads"]:
+            value, uses = value["workloads"], value.get("uses")
         if isinstance(value, list):
-            yield from (json_row(f"{path}, workload {n}", item) for n, item in enumerate(value, 1))
+            for number, count in enumerate(_checked_uses(path, uses, len(value))):
+                yield from repeat(json_row(f"{path}, workload {number + 1}", value[number]), count)
         else:
             yield json_row(f"{path}, line {line}", value)
+
+
+def _checked_uses(path: FilePath, uses: Any, workloads: int) -> list[int]:
+    if uses is None:
+        return [1] * workloads
+    is_list = isinstance(uses, list) and len(uses) == workloads
+    if not is_list or not all(type(n) is int and 1 <= n <= MAX_WORKLOADS for n in uses):
+        raise InputError(f"{path}: uses needs a count from 1 to {MAX_WORKLOADS:,} a workload")
+    return list(uses)

@@ -53,5 +53,12 @@ def find_op(name: object) -> type[Op]:
     raise WorkloadError("op", f"unknown op {name!r}; {suggest(name, map(short_name, _ops))}")
 
 
+def plugins_ops() -> dict[str, type[Op]]:
+    """Return the ops that users have registered, by the names that they gave them."""
+    load_installed_plugins()
+    own = {name: op for name, op in _ops.items() if not name.startswith(_BUILT_IN)}
+    return {name: op for name, op in own.items() if not op.__module__.startswith(_BUILT_IN)}
+
+
 def short_name(name: str) -> str:
     return name.removeprefix(_BUILT_IN)

@@ -14,6 +14,7 @@ from tuner.ops.workload import Workload, spell
 State = Literal["waiting", "searching", "paused", "comparing", "done"]
 NO_TRIAL = "the time limit ran out before any kernel was checked"
 ONLY_DEFAULT = "the time limit left room only for its default"
+NO_FINAL = "the time limit ran out before its final round"
 CONVERGED = "the search has converged"
 EXHAUSTED = "the search has converged: every kernel has been tried"
 

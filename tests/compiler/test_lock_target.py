@@ -13,7 +13,6 @@ from tests.cuda.gpus import GPUS
 from tests.server.api import DENSE
 from tests.support import run_tuner
 from tuner.compiler.lock import write_lock
-from tuner.core.target import ResolvedTarget
 
 
 def test_device_and_threads_come_from_the_file_unless_others_are_named(tmp_path):
@@ -31,8 +30,8 @@ def test_device_and_threads_come_from_the_file_unless_others_are_named(tmp_path)
 
 def test_command_takes_a_gpu_from_the_file(tmp_path):
     gpu, lock = GPUS[0], tmp_path / "gpu.lock"
-    write_lock(lock, ResolvedTarget(gpu), [tuner.best(DENSE, gpu)])
+    write_lock(lock, gpu, [tuner.best(DENSE, gpu)])
     command = ["build", "dense", "m=8", "n=64", "k=48", "bias=true", "--lock", lock, "--json"]
     (entry,) = json.loads(run_tuner(*command).stdout)
-    assert entry["schedule"]["device"] == gpu.name
+    assert entry["schedule"]["device"] == gpu.device.name
     assert "and not for" in run_tuner(*command, "--target", "cpu").stderr

@@ -19,7 +19,7 @@ WORKLOAD = tuner.Workload.from_dict(DENSE)
 def test_update_keeps_focus_selection_and_scroll_position(page, api, log):
     jobs = [api.submit(name=f"job {number}") for number in range(15)]
     page.goto(str(api.base_url))
-    card, last = (page.locator(f"#jobs [data-key='{job}']") for job in (jobs[5], jobs[0]))
+    card, last = (page.locator(f"#jobs [data-key='{job}']") for job in (jobs[9], jobs[0]))
     card.locator("h3").select_text()
     card.get_by_role("button", name="Cancel").focus()
     card.evaluate("(node) => node.scrollIntoView({block: 'start'})")
@@ -28,10 +28,10 @@ def test_update_keeps_focus_selection_and_scroll_position(page, api, log):
 
     def assert_as_it_was():
         expect(card.get_by_role("button", name="Cancel")).to_be_focused()
-        assert page.evaluate("String(getSelection())") == "job 5"
+        assert page.evaluate("String(getSelection())") == "job 9"
 
     # Its own figures change, a job arrives above it, and another overtakes it.
-    change_result(log, jobs[5], trials=7, latency=1e-3, default_latency=2e-3)
+    change_result(log, jobs[9], trials=7, latency=1e-3, default_latency=2e-3)
     api.submit()
     log.jobs.update(jobs[0], state="running")
     expect(card).to_contain_text("7 trials")
@@ -39,8 +39,8 @@ def test_update_keeps_focus_selection_and_scroll_position(page, api, log):
     assert_as_it_was()
     assert card.bounding_box()["y"] == pytest.approx(top, abs=2)
 
-    log.jobs.update(jobs[5], state="running")
-    expect(page.locator("#jobs h3").first).to_have_text("job 5")
+    log.jobs.update(jobs[9], state="running")
+    expect(page.locator("#jobs h3").first).to_have_text("job 9")
     assert_as_it_was()
 
 

@@ -2,15 +2,25 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# An editable install has no bytecode. Where Python may not write any, each new process would
+# compile the source again, and tuning starts many.
+COMPILE = $(BIN)/python -m compileall -q tuner db measure server templates
+
 .PHONY: demo test test-oldest lint bench cuda test-gpu gpu-bundle cluster clean
 
-demo: $(VENV)/.base
-	rm -f build/demo.db
-	$(BIN)/tuner tune examples/layers.json --time 50s --db build/demo.db
-	$(BIN)/python examples/build_from_log.py examples/layers.json build/demo.db
+DEMO ?= build/demo
+BUDGET ?= --time 40s
+demo: $(VENV)/.fallback
+	@mkdir -p $(DEMO) && rm -f $(DEMO)/tuning.db
+	$(BIN)/python examples/mobilenet.py $(DEMO)/mobilenet.onnx
+	$(BIN)/tuner tune $(DEMO)/mobilenet.onnx $(BUDGET) --db $(DEMO)/tuning.db
+	$(BIN)/tuner build $(DEMO)/mobilenet.onnx --strict --db $(DEMO)/tuning.db \
+		--write-lock $(DEMO)/mobilenet.lock > $(DEMO)/build.txt
+	$(BIN)/tuner bench $(DEMO)/mobilenet.onnx --strict --lock $(DEMO)/mobilenet.lock
 
 # ALL=1 adds the slow tests, and installs the large packages that some of them need.
 test: $(VENV)/.$(if $(ALL),dev,test)
+	@$(COMPILE)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(if $(ALL),--all) $(ARGS)
 
 # Every dependency of the product at the oldest version that pyproject.toml allows.
@@ -61,6 +71,7 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-$(VENV)/.server $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(addprefix $(VENV)/.,fallback server test dev): $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[$*]'
-	@touch $@ $(VENV)/.base $(VENV)/.server
+	@$(COMPILE)
+	@touch $@ $(VENV)/.base

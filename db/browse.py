@@ -14,6 +14,7 @@ from tuner.db.engine import SqlEngine, aware
 from tuner.db.jobs import read_job
 from tuner.db.models import jobs, labels, schedules, trials
 from tuner.db.rows import read_record, sound_rows
+from tuner.ops.registry import ops_with_default
 from tuner.schedule import Record
 
 ScheduleOrder = Literal["op", "newest", "oldest", "gain", "slowest", "fastest"]
@@ -156,4 +157,8 @@ def _matching(table: Table, terms: Terms, equal: dict[str, Any]) -> Iterator[Col
         # `kernel=3` is stored as [3, 3], and `padding=1` as [1, 1, 1, 1].
         spellings = [json.dumps(v) for v in (value, *([value] * count for count in range(1, 5)))]
         pairs = (f'"{field}": {spelling}{end}' for spelling in spellings for end in ",}")
-        yield or_(*(text.icontains(pair, autoescape=True) for pair in pairs))
+        matches: list[ColumnElement[bool]] = [text.icontains(p, autoescape=True) for p in pairs]
+        if table is schedules:  # a field at its default is not stored
+            is_absent = ~text.contains(f'"{field}": ', autoescape=True)
+            matches.append(is_absent & schedules.c.op.in_(ops_with_default(field, value)))
+        yield or_(*matches)

@@ -118,6 +118,11 @@ class Log:
         self._neighbours.clear()
         return count
 
+    def invalidated(self, ids: Sequence[str]) -> set[str]:
+        """Return those of some trials that have been invalidated."""
+        query = select(trials.c.id).where(trials.c.id.in_(ids), trials.c.invalidated)
+        return {row.id for row in self._engine.read(query)}
+
     def merge(self, arrivals: Iterable[Arrival]) -> Merged:
         """Take in another log's trials, and those of its schedules that supersede this one's."""
         self._neighbours.clear()

@@ -90,7 +90,9 @@ def _search_terms(
     words, fields = [], []
     for word in storable(q).split()[:_MOST_TERMS]:
         field, _, text = word.partition("=")
-        if field.isidentifier() and text:
+        if field in ("name", "device") and text:
+            word = text
+        elif field.isidentifier() and text:
             with suppress(ValueError):
                 fields.append((field, parse_value(text)))
                 continue

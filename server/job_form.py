@@ -1,6 +1,7 @@
 """A job as a form, whose fields are all text but for a model or a workload file."""
 
 from collections import Counter
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
@@ -125,10 +126,18 @@ def _listed_job(workloads: UploadFile | str) -> dict[str, Any]:
         name, content = _file_name(workloads, ""), workloads.file.read(wire.MAX_BODY_BYTES + 1)
     if len(content) > wire.MAX_BODY_BYTES:
         raise RefusalError("workloads", f"is over {wire.MAX_BODY_BYTES} bytes", 413)
+    with suppress(ValidationError):  # a whole job, as `tuner workloads --json` prints it
+        whole = wire.JobRequest.model_validate_json(content).model_dump(exclude_unset=True)
+        if whole.keys() - {"workloads"}:
+            return whole
     try:
         listed = parse_workloads(name or "the text", content)
     except InputError as error:
         raise RefusalError("workloads", error) from None
     uses = Counter((workload, workload.name) for workload in listed)
+    if len(uses) > wire.MAX_WORKLOADS:  # layers of one shape then go by the first one's name
+        uses = Counter((workload, None) for workload in listed)
+    if len(uses) > wire.MAX_WORKLOADS:
+        raise RefusalError("workloads", f"are over {wire.MAX_WORKLOADS} different ones; split them")
     described = [workload.to_dict() for workload, _ in uses]
     return {"name": name, "workloads": described, "uses": list(uses.values())}

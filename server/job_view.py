@@ -1,9 +1,9 @@
 """A job as the service describes it: its progress, its results and its estimated time."""
 
+import re
 import shlex
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import PurePosixPath
 from typing import Any
 
 from tuner.core.job import Job
@@ -39,7 +39,8 @@ def describe_job(job: Job, most_results: int | None = None) -> dict[str, Any]:
 
 def lock_name(job: Job) -> str:
     """Return what to call a job's lock file."""
-    return f"{PurePosixPath(job.name).stem.lstrip('.-') or job.id}.lock"
+    stem = re.sub(r"(?i)\.(onnx|csv|tsv|jsonl?)$", "", job.name).replace("/", "_").lstrip(".-")
+    return f"{stem or job.id}.lock"
 
 
 def _describe_result(job: Job, result: Result) -> Result:
@@ -83,9 +84,11 @@ def _build_command(job: Job) -> str | None:
     """The lock file has the target and the typical sizes, but not the options of the model."""
     if not job.model:
         return None
-    file = job.name if job.name.lower().endswith(".onnx") else "model.onnx"
+    file = str(job.model.get("file"))
     file = f"./{file}" if file.startswith("-") else file
-    words = ["tuner", "build", file, "--strict", "--lock", lock_name(job)]
+    words = ["tuner", "build", file, "--lock", lock_name(job)]
+    if all(result.get("config") for result in job.results):
+        words.append("--strict")
     for option in ("fallback", "weights"):
         if value := job.model.get(option):
             words += [f"--{option}", str(value)]

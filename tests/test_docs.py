@@ -1,23 +1,56 @@
 import re
+import shutil
+import subprocess
+import sys
 from importlib.util import find_spec
 
+import onnx
 import pytest
 
-from tests.support import ROOT, run_python, skip_unless_in_ci
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def examples(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+from tests.compiler.onnx_models import perceptron
+from tests.manual import PAGES, WALKTHROUGH, examples, run_shell_examples
+from tests.support import ROOT, require, run_python, skip_unless_in_ci
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_examples_run(page, tmp_path):
-    if "import torch" in examples(page) and not find_spec("torch"):
+def pages_with(language):
+    """The walk-through is left to the tests of installation."""
+    pages = [page for page in PAGES if examples(page, language) and page != WALKTHROUGH]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@pytest.mark.slow("runs the whole manual")
+@pages_with("python")
+def test_python_examples_run(page, tmp_path):
+    script = examples(page, "python")
+    if "import torch" in script and not find_spec("torch"):
         skip_unless_in_ci(f"{page.name} needs torch; run `make test ALL=1`")
-    result = run_python("-c", examples(page), cwd=tmp_path)
+    result = run_python("-c", script, cwd=tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.slow("runs the whole manual")
+@pages_with("sh")
+def test_shell_examples_run(page, tmp_path):
+    require("cc"), require("curl")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    onnx.save(perceptron(), tmp_path / "model.onnx")
+    assert run_shell_examples(page, tmp_path)
+
+
+@pytest.mark.slow("tunes a whole model")
+def test_demo_tunes_locks_and_benchmarks_a_model(tmp_path):
+    settings = [f"VENV={sys.prefix}", f"DEMO={tmp_path}", "BUDGET=--trials 1"]
+    command = ["make", "demo", *settings, "--assume-old", f"{sys.prefix}/.fallback"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"^ONNX Runtime .* \d\.\d\dx", result.stdout, re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_block_of_code_names_its_language(page):
+    """Or a shell example could go untested."""
+    fences = re.findall(r"^ *```(\w*)$", page.read_text(), re.MULTILINE)
+    assert set(fences[::2]) <= {"c", "py", "python", "sh", "text"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

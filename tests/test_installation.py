@@ -12,6 +12,7 @@ import nbformat
 import pytest
 
 from scripts.cluster.program import free_port
+from tests.manual import WALKTHROUGH, examples, run_shell_examples
 from tests.support import ROOT, require, wait_until
 
 pytestmark = pytest.mark.slow("installs into new environments")
@@ -49,17 +50,28 @@ def repository(tmp_path_factory):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_package_tunes_looks_up_and_serves(repository, tmp_path, source):
+def test_installed_package_runs_the_walkthrough_and_serves(
+    repository, tmp_path, monkeypatch, source
+):
     programs, home = tmp_path / "venv" / "bin", tmp_path / "home"
-    pip, requirement = (
-        [sys.executable, "-m", "pip"],
-        f"tuner[server] @ git+file://localhost{repository}",
-    )
+    pip, extras = [sys.executable, "-m", "pip"], "[server,fallback]"
+    requirement = f"tuner{extras} @ git+file://localhost{repository}"
     run(sys.executable, "-m", "venv", "--without-pip", programs.parent)
     if source == "wheel":
         run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
-        requirement = f"{next(tmp_path.glob('*.whl'))}[server]"
-    run(*pip, "--python", programs / "python", "install", "--no-compile", requirement)
+        requirement = f"{next(tmp_path.glob('*.whl'))}{extras}"
+    run(
+        *pip,
+        "--python",
+        programs / "python",
+        "install",
+        "--no-compile",
+        requirement,
+        "huggingface_hub",
+    )
+    # Only what is imported is then compiled, and only once.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
 
     home.mkdir()
     for name in ("db", "server", "templates", "measure"):
@@ -69,7 +81,11 @@ def test_installed_package_tunes_looks_up_and_serves(repository, tmp_path, sourc
     assert words == ["started", "user", "exact"]
     assert location.startswith(str(programs.parent))
     findings = json.loads(run(programs / "tuner", "doctor", "--json", cwd=home))
-    assert "pip install '.[onnx]'" in next(f["detail"] for f in findings if "ONNX" in f["part"])
+    assert "pip install '.[torch]'" in next(f["detail"] for f in findings if "Torch" in f["part"])
+
+    printed = run_shell_examples(WALKTHROUGH, home, programs)
+    assert all(text in printed for text in ("5 workloads", "whole model", "ONNX Runtime"))
+    run(programs / "python", "-c", examples(WALKTHROUGH, "python"), cwd=home)
 
     url = f"http://127.0.0.1:{(port := free_port())}"
     with subprocess.Popen([programs / "tuner", "serve", "--port", str(port)], cwd=home) as server:

@@ -7,12 +7,8 @@ from fastapi import APIRouter, Header, Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from tuner.client import wire
-from tuner.compiler.lock import lock_text
-from tuner.compiler.lookup import choose
 from tuner.core.job import Job, JobState
-from tuner.core.target import ResolvedTarget
 from tuner.db.browse import JobOrder
-from tuner.ops.workload import Workload
 from tuner.server.context import (
     Context,
     Cursor,
@@ -23,16 +19,14 @@ from tuner.server.context import (
     split_page,
 )
 from tuner.server.job_form import form_schema
+from tuner.server.job_lock import job_lock
 from tuner.server.job_view import describe_job, lock_name
 from tuner.server.problems import AsciiJson, RefusalError
 from tuner.server.submission import queue_job
-from tuner.templates.catalog import Catalog
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 JobId = Annotated[str, Path(pattern=r"^[\w-]+$", max_length=64)]
 IdempotencyKey = Annotated[str | None, Header(pattern=r"^[ -~]{1,200}$")]
-
-_LOCKED = ("sizes", "shapes")  # of a model
 
 
 @router.post(
@@ -107,19 +101,12 @@ def events(id: JobId, context: Shared, request: Request) -> Response:
 
 @router.get("/{id}/lock", response_model=dict[str, Any])
 def lock(id: JobId, context: Shared) -> Response:
-    """A lock file with the log's schedules for the workloads of a job that has ended."""
+    """A lock file with the schedules that a job has found, once it has ended."""
     job = _find(context, id)
     if not job.state.is_final:
         raise RefusalError(None, f"job {id} is {job.state}; it has a lock file once it ends", 409)
-    target = ResolvedTarget(context.device(job.device), job.threads)
-    workloads = [Workload.from_dict(described) for described in job.workloads]
-    schedules = [
-        choose(Catalog(workload, target), answer)
-        for workload, answer in zip(workloads, context.log.find(workloads, target), strict=True)
-    ]
-    typical = {name: value for name, value in (job.model or {}).items() if name in _LOCKED}
     saved_as = f"attachment; filename*=UTF-8''{quote(lock_name(job), safe='')}"
-    text = lock_text(target, schedules, **typical)
+    text = job_lock(job, context)
     return Response(text, headers={"Content-Disposition": saved_as}, media_type="application/json")
 
 

@@ -24,7 +24,7 @@ from tuner.server.schedule_view import describe_listing, describe_schedule
 from tuner.templates.transfer import cached_catalog
 
 router = APIRouter(prefix="/v1", tags=["schedules"])
-Key = Annotated[str, Path(pattern=r"^[0-9a-f]{32}$")]
+Key = Annotated[str, Path(pattern=r"^[\w-]+$", max_length=64)]
 
 
 @router.post("/schedules/lookup", response_model=wire.Schedules)

@@ -3,7 +3,9 @@
 import { byId, html } from "./dom.js";
 import { NeedsToken, Outage } from "./service.js";
 
-const blamedOnOutage = new Set();
+const READING_MILLISECONDS = 4000;
+
+const blamedOnOutage = new Map(); // each place that shows an outage, with when it began to
 
 // Asks the page to bring itself up to date now.
 export const changed = () => dispatchEvent(new Event("changed"));
@@ -15,14 +17,18 @@ export async function act(place, work) {
     await work();
   } catch (error) {
     if (!(error instanceof NeedsToken)) place.textContent = error.message;
-    if (error instanceof Outage) blamedOnOutage.add(place);
+    if (error instanceof Outage) blamedOnOutage.set(place, Date.now());
   }
   changed();
 }
 
+// The service answers again, so word of an outage goes, once there has been time to read it.
 export function endOutage() {
-  for (const place of blamedOnOutage) place.textContent = "";
-  blamedOnOutage.clear();
+  for (const [place, since] of blamedOnOutage) {
+    if (since > Date.now() - READING_MILLISECONDS) continue;
+    blamedOnOutage.delete(place);
+    if (place.textContent) place.textContent = place.dataset.afterOutage ?? "";
+  }
 }
 
 // The second half of a double click is ignored: it may have landed on a page that the first opened.

@@ -14,13 +14,13 @@ const VIEWS = { jobs: jobsView, job: jobView, schedules: schedulesView, schedule
 
 const signIn = byId("sign-in");
 const main = document.querySelector("main");
-const scrolls = new Map(); // by address, for coming back to a list
+const places = new Map(); // where the user was at each address, for coming back to a list
 let latestRefresh = 0;
 let timer;
 
 // An address is #/jobs?FILTERS, #/jobs/ID, the same for schedules, or #/workers.
 function route() {
-  const [, list = "jobs", id, filters] = location.hash.match(/^#\/(jobs|schedules|workers)(?:\/([^?]+))?(?:\?(.*))?$/) ?? [];
+  const [, list = "jobs", id, filters] = location.hash.match(/^#\/(jobs|schedules|workers)(?:\/([\w-]+))?(?:\?(.*))?$/) ?? [];
   const name = id && list !== "workers" ? list.slice(0, -1) : list;
   return { list, name, id, filters: Object.fromEntries(new URLSearchParams(filters)) };
 }
@@ -60,7 +60,7 @@ async function refresh() {
   if (own !== latestRefresh) return; // the user has moved on, and a later answer is due
   timer = setTimeout(() => document.hidden || refresh(), REFRESH_MILLISECONDS);
   if (outcome instanceof Outage) return say(byId("status"), `${outcome.message} Trying again; this page may be out of date.`);
-  if (byId("status").textContent) endOutage();
+  endOutage();
   say(byId("status"), "");
   if (outcome instanceof NeedsToken) askForToken();
   else if (outcome instanceof Error) show(current.name, { title: "Not shown", content: html("p", { class: "card problem" }, outcome.message) });
@@ -70,16 +70,17 @@ async function refresh() {
 async function navigate(event) {
   const { list, name, id, filters } = route();
   const section = sectionOf(name);
-  if (event) scrolls.set(event.oldURL, scrollY);
+  if (event) places.set(event.oldURL, { top: scrollY, focus: document.activeElement });
   for (const other of main.children) other.hidden = other !== section;
   for (const tab of document.querySelectorAll("header a")) tab.ariaCurrent = tab.hash === `#/${list}` ? "page" : null;
-  if (id) update(byId(name));
+  if (id) update(byId(name), html("p", { class: "faint" }, "Loading…"));
   if (name === "jobs") startAnew();
   say(byId("refused"), "");
   showFilters(section, filters);
   if (event) {
-    section.focus({ preventScroll: true });
-    scrollTo(0, id ? 0 : (scrolls.get(location.href) ?? 0));
+    const { top = 0, focus } = (!id && places.get(location.href)) || {};
+    (focus?.matches("a") && section.contains(focus) ? focus : section).focus({ preventScroll: true });
+    scrollTo(0, top);
   }
   await refresh();
 }

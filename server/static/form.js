@@ -3,6 +3,7 @@
 import { act } from "./actions.js";
 import { byId, option, updateOptions } from "./dom.js";
 import { request } from "./service.js";
+import { jsonLine } from "./text.js";
 
 const TEXT_SECONDS = 15;
 const FILE_SECONDS = 3600;
@@ -13,15 +14,15 @@ const fields = form.elements;
 const tune = form.querySelector("button.primary");
 const problem = form.querySelector(".problem");
 let examples = new Map();
+let lastExample = fields.workloads.defaultValue;
 let hasChosenDevice = false;
 let isSending = false;
 // Sending the same form again, by a double click or after a time-out, gives the same job.
 let idempotencyKey = null;
 
 const chosenFile = () => fields.file.files[0];
-const hasModel = () => /\.onnx$/i.test(chosenFile()?.name ?? "");
-const oneLine = (workload) =>
-  `{${Object.entries(workload).map((pair) => pair.map((part) => JSON.stringify(part)).join(": ")).join(", ")}}`;
+const isInView = () => !form.closest("section").hidden; // the user may move on during an upload
+const hasModel = () => /\.onnx\b/i.test(chosenFile()?.name ?? "");
 
 export function startAnew() {
   idempotencyKey = null;
@@ -42,6 +43,14 @@ function showWhatApplies() {
   byId("remove-file").hidden = !chosenFile();
 }
 
+// It replaces the example before it, and nothing that the user has typed.
+function addExample(example) {
+  const text = fields.workloads.value;
+  const typed = (text.endsWith(lastExample) ? text.slice(0, -lastExample.length) : text).trimEnd();
+  lastExample = jsonLine(example);
+  fields.workloads.value = typed ? `${typed}\n${lastExample}` : lastExample;
+}
+
 function body() {
   const data = new FormData(form);
   for (const name of ["file", "example", ...(hasModel() ? [] : FOR_A_MODEL)]) data.delete(name);
@@ -56,7 +65,7 @@ async function send() {
   idempotencyKey ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
   const seconds = chosenFile() ? FILE_SECONDS : TEXT_SECONDS;
   const job = await request("jobs", { method: "POST", body: body(), headers: { "Idempotency-Key": idempotencyKey }, seconds });
-  location.hash = `#/jobs/${job.id}`;
+  if (isInView()) location.hash = `#/jobs/${job.id}`;
 }
 
 form.onsubmit = async (event) => {
@@ -66,13 +75,15 @@ form.onsubmit = async (event) => {
   [isSending, tune.ariaDisabled, tune.textContent] = [true, "true", hasModel() ? "Reading…" : "Tune"];
   await act(problem, send);
   [isSending, tune.ariaDisabled, tune.textContent] = [false, null, "Tune"];
-  if (problem.textContent) problem.scrollIntoView({ block: "nearest" });
+  if (!problem.textContent) return;
+  if (isInView()) problem.scrollIntoView({ block: "nearest" });
+  else byId("refused").textContent = `Your job was not accepted. ${problem.textContent}`;
 };
 
 form.oninput = ({ target }) => {
   startAnew();
   hasChosenDevice ||= target === fields.target;
-  if (target === fields.example) fields.workloads.value = oneLine(examples.get(target.value));
+  if (target === fields.example) addExample(examples.get(target.value));
   showWhatApplies();
 };
 

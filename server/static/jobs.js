@@ -57,13 +57,15 @@ function jobCard(job) {
   );
 }
 
-export async function jobsView({ filters }, view) {
-  const asked = query({ ...filters, running_first: true, results: 1, limit: PAGE });
-  const [page, { ops }, { devices }, { workers }] = await Promise.all(
-    [`jobs?${asked}`, "ops", "devices", "workers"].map((path) => request(path)),
-  );
+async function offerChoices(view) {
+  const [{ ops }, { devices }, { workers }] = await Promise.all(["ops", "devices", "workers"].map((path) => request(path)));
   updateForm(ops, devices, workers);
   offer(view, "device", devices.map(({ name }) => name));
+}
+
+export async function jobsView({ filters }, view) {
+  const asked = query({ ...filters, running_first: true, results: 1, limit: PAGE });
+  const [page] = await Promise.all([request(`jobs?${asked}`), offerChoices(view)]);
   const cards = page.jobs.length ? page.jobs.map(jobCard) : nothing(filters, "No jobs yet.");
   return { title: "Jobs", content: [cards, pager("jobs", filters, page.next)] };
 }
@@ -92,6 +94,7 @@ const lock = (job) =>
   !isOpen(job) && job.progress.trials > 0 && html(
     "section", { class: "card", "data-key": "lock" },
     html("div", { class: "heading" }, html("h3", {}, "Build from it, with no log"), button("Download lock file", () => downloadLock(job))),
+    job.results.some(({ config }) => !config) && html("p", { class: "warning" }, "The job did not tune every workload, so a strict build may fail."),
     job.build_command && copyable("command", job.build_command, "command"),
   );
 

@@ -4,12 +4,13 @@ import { changed, copyable } from "./actions.js";
 import { scatter } from "./charts.js";
 import { faint, html, link, table } from "./dom.js";
 import { nothing, offer, pager } from "./lists.js";
-import { Outage, query, request } from "./service.js";
-import { NONE, count, date, gain, spell, spellValue, time } from "./text.js";
+import { query, request } from "./service.js";
+import { NONE, count, date, gain, jsonLine, spell, spellValue, time } from "./text.js";
 
 const PAGE = 50;
 const NAMES_IN_A_ROW = 3;
 const INSIGHT_SECONDS = 60;
+const INSIGHT_AGE_MILLISECONDS = 5000;
 
 const target = (schedule) => `${schedule.device}, ${count(schedule.threads, "thread")}`;
 const ownGain = (schedule) => gain(schedule.default_latency, schedule.latency, !schedule.settled);
@@ -52,38 +53,39 @@ function configs({ config, default_config: usual, meanings }) {
     table(["knob", "tuned", "default", "meaning"], rows),
     html(
       "div", { class: "columns" },
-      copyable("tuned-config", JSON.stringify(config), "config"),
-      usual && copyable("default-config", JSON.stringify(usual), "default"),
+      copyable("tuned-config", jsonLine(config), "config"),
+      usual && copyable("default-config", jsonLine(usual), "default"),
     ),
   );
 }
 
-// Fitting the models takes a moment, so it is asked for once for each winner, and not waited for.
+// Fitting the cost models takes a moment, so the page does not wait for it. It is asked for again
+// when the winner changes, and now and then if it failed or more trials may yet arrive.
 let insight = {};
 
-function insightFor({ key, trial }) {
-  if (insight.trial !== trial || insight.error instanceof Outage) {
-    const asked = (insight = { trial });
-    request(`schedules/${key}/insight`, { seconds: INSIGHT_SECONDS }).then(
-      (found) => {
-        asked.found = found;
+function insightFor({ key, trial, settled }) {
+  const isDue = (insight.error || !settled) && insight.answered < Date.now() - INSIGHT_AGE_MILLISECONDS;
+  if (insight.trial !== trial || isDue) {
+    const asked = (insight = insight.trial === trial ? { ...insight, answered: undefined } : { trial });
+    request(`schedules/${key}/insight`, { seconds: INSIGHT_SECONDS })
+      .then((found) => ({ found, error: null }), (error) => ({ error }))
+      .then((outcome) => {
+        Object.assign(asked, outcome, { answered: Date.now() });
         changed();
-      },
-      (error) => (asked.error = error),
-    );
+      });
   }
   return insight;
 }
 
 function findings({ found, error }) {
-  if (!found) return html("p", {}, faint(error?.message ?? "Fitting a model to its trials…"));
+  if (!found) return html("p", { class: error ? "problem" : "faint" }, error?.message ?? "Fitting a cost model to its trials…");
   const { knobs, times, correlation, warning } = found;
   const rows = knobs.map(({ name, best, importance }) => ({
     key: name,
     cells: [name, spellValue(best), [html("meter", { value: importance, "aria-hidden": true }), ` ${Math.round(100 * importance)}%`]],
   }));
   return [
-    warning && html("p", { class: "warning" }, `The model is too weak to trust: ${warning}. More trials may help.`),
+    warning && html("p", { class: "warning" }, `The cost model is too weak to trust: ${warning}. More trials may help.`),
     times.length > 0 && html(
       "div", { class: "columns" },
       html("div", {}, html("h4", {}, "Knobs that mattered"), rows.length ? table(["knob", "in the winner", ">share"], rows) : faint("None did.")),

@@ -15,11 +15,17 @@ export const spellFields = (fields) =>
 
 export const spell = ({ name, op, ...fields }) => `${op.replace(/^tuner\.(?!kernel\.)/, "")} ${spellFields(fields)}`;
 
+// With spaces, so that it can wrap between its fields.
+export const jsonLine = (object) =>
+  `{${Object.entries(object).map((pair) => pair.map((part) => JSON.stringify(part)).join(": ")).join(", ")}}`;
+
 export const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
+
+const UNITS = [[1e9, "ns"], [1e6, "µs"], [1e3, "ms"]];
 
 export function time(seconds) {
   if (!seconds) return NONE;
-  const [scale, unit] = seconds < 0.9995e-3 ? [1e6, "µs"] : seconds < 0.9995 ? [1e3, "ms"] : [1, "s"];
+  const [scale, unit] = UNITS.find(([scale]) => seconds * scale < 999.5) ?? [1, "s"];
   return `${(seconds * scale).toPrecision(3)} ${unit}`;
 }
 

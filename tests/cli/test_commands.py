@@ -110,7 +110,7 @@ def test_help_loads_no_heavy_library():
     assert run_python("-c", script).stdout == "set()\n"
 
 
-def test_demo_builds_from_the_log_in_a_second_process(db):
+def test_example_builds_from_the_log_in_a_second_process(db):
     layers = ROOT / "examples" / "layers.json"
     assert len(as_json("tune", layers, "--trials", 2)) == 3
     result = run_python(ROOT / "examples" / "build_from_log.py", layers, db)

@@ -83,6 +83,24 @@ def test_form_takes_what_a_workload_file_takes_and_counts_layers_of_one_shape(pa
     expect(page.locator("#job h2")).to_have_text("layers.csv")
 
 
+def test_form_loses_nothing_to_an_example_or_to_leaving_it(page, api):
+    page.goto(str(api.base_url))
+    page.get_by_label("Workloads").fill("my own text")
+    for op in ("einsum", "attention"):
+        page.get_by_label("example").select_option(op)
+    expect(page.get_by_label("Workloads")).to_have_value(
+        re.compile(r'^my own text\n{"op": "attention"[^\n]*$')
+    )
+
+    held = []
+    page.route("**/v1/jobs", lambda route: held.append(route))
+    page.get_by_role("button", name="Tune").click()
+    page.get_by_role("link", name="Workers").click()
+    expect(page.locator("#workers")).to_contain_text("No worker")
+    held[0].continue_()
+    expect(page.get_by_text("Your job was not accepted")).to_be_in_viewport()
+
+
 def test_devices_with_a_live_worker_come_first(page, api, log, target):
     absent = dataclasses.replace(target.device, model="A Retired CPU")
     log.add_device(absent)

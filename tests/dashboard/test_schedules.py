@@ -43,7 +43,9 @@ def test_schedules_are_searched_filtered_and_sorted_and_lead_to_their_jobs(page,
 
 def test_whole_config_is_copied_beside_the_default_with_each_knobs_meaning(page, api, log, target):
     winner, catalog = store_winner(log, WORKLOAD, target, {"rows": 1}), Catalog(WORKLOAD, target)
+    page.route("**/insight", lambda route: route.fulfill(status=504, body="<html>"), times=1)
     page.goto(f"{api.base_url}/#/schedules/{key_for(WORKLOAD, target)}")
+    expect(page.locator("#insight")).to_contain_text("perhaps a proxy (504")
     meaning = catalog.knobs[winner.config.template]["rows"].meaning
     cells = page.locator("#config [data-key=rows] td")
     expect(cells).to_have_text(["rows", "1", str(catalog.default.rows), meaning])

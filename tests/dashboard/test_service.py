@@ -91,4 +91,4 @@ def test_trouble_is_reported_in_view_until_it_is_over(page, server, running):
     page.get_by_role("button", name="Tune").click()
     expect(refusal).to_contain_text("cannot be reached")
     assert_reported("cannot be reached", server.start)
-    expect(refusal).to_be_empty()
+    expect(refusal).to_have_text("No job was confirmed. Press Tune to try again.")

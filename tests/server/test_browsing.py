@@ -11,6 +11,7 @@ from tests.support import engine, store_winner
 from tuner.core.job import Job
 from tuner.db.rows import store_device
 from tuner.db.schema import upgrade
+from tuner.logs import open_log
 from tuner.schedule import key_for
 from tuner.templates.catalog import Catalog
 
@@ -41,6 +42,9 @@ def test_schedules_are_searched_filtered_and_sorted(api, database, target):
         "dense m=8": [3],
         "bias=true threads=1": [3, 2],
         "threads=2": [],
+        "stride=1 groups=1 layout=NCHW": [4],
+        "dtype=float32 bias=false": [4],
+        f"name=twin device={target.device.name}": [3],
         "input=1x8x12x12 kernel=3 padding=1": [4],
         "éNCODER": [3],
         "twin": [3],
@@ -53,6 +57,8 @@ def test_schedules_are_searched_filtered_and_sorted(api, database, target):
     outside, _, named = api.read("/v1/schedules", sort="newest")["schedules"]
     assert (outside["names"], outside["job"]) == ([], None)
     assert (set(named["names"]), named["job"]) == ({"Net", "twin", "Éncoder 100%"}, job)
+    with open_log(str(api.base_url)) as remote, tuner.Log(database) as log:
+        assert remote.records() == log.records()
     assert named["created"] == "2026-01-01T00:00:00+00:00"
     assert named["key"] == api.read(f"/v1/jobs/{job}")["results"][0]["key"]
 

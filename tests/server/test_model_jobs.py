@@ -13,7 +13,7 @@ import pytest
 import tuner
 from tests.compiler.onnx_models import parsed, perceptron
 from tests.server.api import DENSE, Api
-from tests.support import children_of, require, run_tuner
+from tests.support import children_of, require, run_tuner, store_winner
 
 MODEL = perceptron().SerializeToString()
 
@@ -47,7 +47,8 @@ def test_each_way_of_submitting_a_model_makes_the_same_job(api, tmp_path):
     (body := tmp_path / "body.json").write_text(succeed("workloads", *flags))
     posted = api.post("/v1/jobs", json=json.loads(body.read_text())).json()
     sent = json.loads(succeed("tune", *flags, "--server", api.base_url, "--detach"))
-    assert as_asked(uploaded) == as_asked(posted) == as_asked(sent)
+    pasted = api.post("/v1/jobs", files={"workloads": (None, body.read_text())}).json()
+    assert as_asked(uploaded) == as_asked(posted) == as_asked(sent) == as_asked(pasted)
 
     assert (uploaded["name"], uploaded["cold_cache"]) == ("net.onnx", "weights")
     assert uploaded["time_limit"] == 60
@@ -58,7 +59,8 @@ def test_each_way_of_submitting_a_model_makes_the_same_job(api, tmp_path):
         {"x": [5, 32]},
     ]
     listed = tuner.workloads(path, tuner.Target(threads=1), sizes=[2, 5])
-    assert sorted(map(str, tuner.read_workloads(body))) == sorted(map(str, listed))
+    with pytest.warns(tuner.TunerWarning, match="threads, cold_cache, model do not apply"):
+        assert sorted(map(str, tuner.read_workloads(body))) == sorted(map(str, listed))
     assert api.get(f"/v1/jobs/{uploaded['id']}/lock").status_code == 409
 
 
@@ -85,6 +87,29 @@ def test_job_estimates_the_models_time_and_its_lock_file_builds_strictly(server,
     configs = [entry["schedule"]["config"] for entry in report if entry["op"] == "dense"]
     assert configs == [twice["config"], twice["config"], once["config"]]
     assert {entry["schedule"]["threads"] for entry in report if entry["schedule"]} == {1}
+
+
+def test_lock_file_pins_the_jobs_own_winners_until_they_are_invalidated(api, db, target):
+    calls = [{"shapes": {}, "uses": [1, 1]}]
+    model, workload = {"file": "p.onnx", "calls": calls}, tuner.Workload.from_dict(DENSE)
+    job = api.submit(DENSE, DENSE | {"k": 500}, name="net v1.5", model=model)
+    with tuner.Log(db) as log:
+        own = store_winner(log, workload, target, {"rows": 1}, job=job)
+        found = tuner.Result(workload, target, state="done", best=own).to_dict()
+        log.jobs.save_results(job, [found, log.jobs.get(job).results[1]])
+        later = store_winner(log, workload, target, {"rows": 2})
+    command = api.post(f"/v1/jobs/{job}/cancel").json()["build_command"]
+    assert command == "tuner build p.onnx --lock 'net v1.5.lock'"  # not strict: one is untuned
+
+    def pinned():
+        entries = api.read(f"/v1/jobs/{job}/lock")["schedules"]
+        return [
+            (entry["trial"], entry["config"]) for entry in entries if entry["source"] == "exact"
+        ]
+
+    assert pinned() == [(own.id, own.config)]
+    api.post("/v1/trials/invalidate", json={"job": job})
+    assert pinned() == [(later.id, later.config)]
 
 
 def outside(tensor, path):
@@ -177,6 +202,8 @@ def test_form_takes_a_workload_file_however_it_was_saved(api):
     job = api.upload(table, "layers.csv", "workloads", cold_cache="true").json()
     assert (job["name"], job["cold_cache"], job["model"]) == ("layers.csv", True, None)
     assert [(r["workload"]["name"], r["uses"]) for r in job["results"]] == [("café", 2)]
+    named = "name,op,m,n,k\n" + "".join(f"layer{n},dense,8,64,48\n" for n in range(1200))
+    assert api.upload(named, "a.csv", "workloads").json()["results"][0]["uses"] == 1200
     wrong = api.upload(b"op,m,n,k\ndense,8,0,4", "layers.csv", "workloads")
     assert refusal(wrong) == (422, "workloads: layers.csv, row 2: n: must be at least 1, not 0")
     assert refusal(api.upload(table, "a.csv", "workloads", sizes="1"))[1] == "sizes: is for a model"

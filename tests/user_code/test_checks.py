@@ -41,7 +41,10 @@ CAUSES = {
 def test_no_faulty_c_config_wins_and_each_is_logged_with_its_cause(source, reference):
     modes = [*CAUSES, "fine"] if reference else ["fine", *CAUSES]
     path, (y, x, n) = source(FAULTY), vectors()
-    scale = tuner.from_source(path, "scale", {"MODE": modes}, outputs=[0], reference=reference)
+    timeout = 3 if reference else None  # until a config has passed, the default is 30 s
+    scale = tuner.from_source(
+        path, "scale", {"MODE": modes}, outputs=[0], reference=reference, timeout=timeout
+    )
     y[:] = 2 * x  # the right answer is there already, and must not excuse a config
     assert scale.tune(y, x, n).config == scale.best(y, x, n).config == {"MODE": "fine"}
     for mode, (status, message) in CAUSES.items():

@@ -109,6 +109,7 @@ def submit_model(
     json: bool,
 ) -> None:
     """The model is read here, so the service gets its workloads and none of its weights."""
+    from tuner.client.wire import MAX_WORKLOADS
     from tuner.compiler.model_job import model_job
     from tuner.logs import open_log
     from tuner.runtime.devices import resolve
@@ -118,7 +119,13 @@ def submit_model(
         target = tuner.Target(_only_gpu(client), target.threads)
     with open_log(server) as log:
         resolved = resolve(target, log)
-    _run(client, [model_job(path, Path(path).name, resolved, **typical) | search], detach, json)
+    body = model_job(path, Path(path).name, resolved, **typical)
+    if len(body["workloads"]) <= MAX_WORKLOADS:
+        _run(client, [body | search], detach, json)
+        return
+    counted = zip(map(tuner.Workload.from_dict, body["workloads"]), body["uses"], strict=True)
+    listed = [workload for workload, uses in counted for _ in range(uses)]
+    submit(server, listed, tuner.Target(resolved.device.name, target.threads), search, detach, json)
 
 
 def _device_name(target: "tuner.Target") -> str:

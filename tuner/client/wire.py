@@ -64,7 +64,7 @@ Workloads = Annotated[
 ]
 
 
-Label = Annotated[Word, AfterValidator(lambda text: text[:MAX_LABEL])]
+Label = Annotated[Word, AfterValidator(lambda text: text[:MAX_LABEL])]  # escapes may lengthen it
 Shapes = dict[Text, list[Count]]
 
 
@@ -102,7 +102,8 @@ class RecordModel(BaseModel):
     settled: bool
 
     def to_record(self) -> Record:
-        return Record(**self.model_dump(exclude={"config", "key"}), config=Config(self.config))
+        fields = self.model_dump(include=RecordModel.model_fields.keys() - {"config"})
+        return Record(**fields, config=Config(self.config))
 
 
 class TrialsRequest(Request):
@@ -143,6 +144,7 @@ class Call(Request):
 class ModelSummary(Request):
     """What a job keeps of a model: enough for its estimated time and its lock file."""
 
+    file: Word = "model.onnx"
     calls: Annotated[list[Call], Field(max_length=MAX_WORKLOADS)]
     sizes: list[Limit] = []
     shapes: Shapes = {}
@@ -204,6 +206,8 @@ class ResultModel(BaseModel):
     curve: list[tuple[int, float]] = Field(
         description="Each new best, as trials so far and latency. It ends at `latency`."
     )
+    trial: str | None = Field(None, description="The one that measured `config`.")
+    template_version: int | None = None
     key: str = Field("", description="Of its schedule.")
     provisional: bool = Field(False, description="No final round has confirmed its times yet.")
     note: str = Field("", description="What is unusual about how it ended.")

@@ -33,19 +33,22 @@ def model_job(
     counts = [*map(Counter, tunable_at(graph, model_inputs, target, [[each] for each in typical]))]
     if not (uses := sum(counts, Counter[Any]())):
         raise ModelError(f"{name} has nothing that can be tuned")
-    inputs = {item.value.name: item.value.shape for item in graph.inputs}
+    # What the fallback computes is an input of the graph too, but not of the model.
+    own = graph.fallback.inputs if graph.fallback else model_inputs.names
+    inputs = {item.value.name: item.value.shape for item in graph.inputs if item.value.name in own}
     calls = [
         {"shapes": Substitution(each)(inputs), "uses": [count[workload] for workload in uses]}
         for each, count in zip(typical, counts, strict=True)
         if count
     ]
+    label = storable(name)[-MAX_LABEL:]
     options = {"fallback": fallback, "weights": weights, "tf32": tf32}
     return {
-        "name": storable(name)[:MAX_LABEL],
+        "name": label,
         "workloads": [workload.to_dict() for workload in uses],
         "uses": list(uses.values()),
         "target": target.device.name,
         "threads": target.threads if target.device.has_threads else None,
         "cold_cache": "weights",
-        "model": {"calls": calls, **model_inputs.given, **options},
+        "model": {"file": label, "calls": calls, **model_inputs.given, **options},
     }

@@ -2,11 +2,12 @@
 
 import io
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from itertools import islice, repeat
 from typing import Any
 
-from tuner.core.errors import InputError, WorkloadError
+from tuner.core.errors import InputError, TunerWarning, WorkloadError
 from tuner.core.fields import SizeField
 from tuner.core.op import Op
 from tuner.files.records import Row, field_name, is_table, json_row, json_values, table_rows
@@ -19,8 +20,9 @@ MAX_CHARACTERS = 5_000_000
 MAX_WORKLOADS = 20_000
 
 _NOTES = re.compile(r"(note|comment|remark|description)s?")
-# Beside its workloads, in what `tuner workloads --json` prints. A list needs only their `uses`.
-_JOB_FIELDS = ("name", "uses", "target", "threads", "cold_cache", "model")
+# Beside its workloads, in what `tuner workloads --json` prints.
+_JOB_SETTINGS = ("target", "threads", "cold_cache", "model")
+_JOB_FIELDS = ("name", "uses", *_JOB_SETTINGS)
 
 
 def read_workloads(path: FilePath) -> list[Workload]:
@@ -118,6 +120,9 @@ def _json_rows(path: FilePath, text: str) -> Iterator[Row]:
         names = [name for name, _ in fields if not (_NOTES.fullmatch(name) or name in _JOB_FIELDS)]
         uses = None
         if names == ["workloads"]:
+            if unread := ", ".join(name for name in _JOB_SETTINGS if name in value):
+                problem = f"{path} is a job's body, whose {unread} do not apply to a list"
+                warnings.warn(f"{problem}; post it, or give the model", TunerWarning, stacklevel=2)
             value, uses = value["workloads"], value.get("uses")
         if isinstance(value, list):
             for number, count in enumerate(_checked_uses(path, uses, len(value))):

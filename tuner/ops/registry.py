@@ -60,5 +60,15 @@ def plugins_ops() -> dict[str, type[Op]]:
     return {name: op for name, op in own.items() if not op.__module__.startswith(_BUILT_IN)}
 
 
+def ops_with_default(field: str, value: object) -> list[str]:
+    """Return the ops whose field has this default. One number stands for a list of them."""
+
+    def items(given: object) -> set[str]:
+        return set(map(str, given if isinstance(given, list | tuple) else [given]))
+
+    having = (op for op in _ops.values() if field in op.model_fields)
+    return [op.name for op in having if items(op.model_fields[field].default) == items(value)]
+
+
 def short_name(name: str) -> str:
     return name.removeprefix(_BUILT_IN)

@@ -67,6 +67,8 @@ class Result:
             "threads": self.target.threads,
             "state": self.state,
             "config": self.config,
+            "trial": self.best and self.best.id,
+            "template_version": self.best and self.best.template_version,
             "latency": self.latency,
             "default_latency": self.default_latency,
             "speedup": self.speedup,

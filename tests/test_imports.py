@@ -3,8 +3,10 @@
 from graphlib import CycleError, TopologicalSorter
 
 import grimp
+import pytest
 
 
+@pytest.mark.slow("reads every module")
 def test_no_modules_import_each_other_in_a_cycle():
     """Imports inside functions and under `TYPE_CHECKING` count too."""
     graph = grimp.build_graph("tuner", cache_dir=None)

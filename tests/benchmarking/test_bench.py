@@ -125,6 +125,7 @@ def test_openvino_is_imported_without_what_sends_telemetry():
     assert run_python("-c", script).stdout == "[]\n"
 
 
+@pytest.mark.slow("starts many processes")
 def test_command_prints_narrow_tables_with_totals(encoder):
     result = run_tuner("bench", encoder, "--threads", 1, "--against", "onnxruntime")
     lines = result.stdout.splitlines()
@@ -134,6 +135,7 @@ def test_command_prints_narrow_tables_with_totals(encoder):
     assert "1 of 1 kernels have not been tuned; run `tuner tune`" in lines
 
 
+@pytest.mark.slow("starts many processes")
 def test_command_takes_a_plug_in_with_two_outputs():
     flags = ["--plugin", ROOT / "examples" / "plugin.py", "--against", "none", "--json"]
     result = json.loads(run_tuner("bench", "gated_pair", "rows=4", "width=20", *flags).stdout)
@@ -142,6 +144,7 @@ def test_command_takes_a_plug_in_with_two_outputs():
     ]
 
 
+@pytest.mark.slow("starts many processes")
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

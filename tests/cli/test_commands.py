@@ -44,6 +44,7 @@ def test_summary_goes_to_stdout_and_names_stay_text():
     assert "2 trials, no failures" in result.stderr
 
 
+@pytest.mark.slow("starts many processes")
 def test_terminal_gets_a_live_display():
     ours, theirs = pty.openpty()
     environment = {"TERM": "xterm", "COLUMNS": "100"}
@@ -56,6 +57,7 @@ def test_terminal_gets_a_live_display():
     assert all(word in screen for word in (b"searching", b"/3", b"best", b"failures", b" left"))
 
 
+@pytest.mark.slow("starts many processes")
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [
@@ -110,6 +112,7 @@ def test_help_loads_no_heavy_library():
     assert run_python("-c", script).stdout == "set()\n"
 
 
+@pytest.mark.slow("starts many processes")
 def test_example_builds_from_the_log_in_a_second_process(db):
     layers = ROOT / "examples" / "layers.json"
     assert len(as_json("tune", layers, "--trials", 2)) == 3

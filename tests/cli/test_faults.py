@@ -85,6 +85,7 @@ def test_kill_at_twenty_moments_loses_and_repeats_nothing(db):
     assert len(set(configs)) == len(configs) > 15
 
 
+@pytest.mark.slow("starts many processes")
 def test_full_disk_ends_tuning_with_one_line_and_keeps_the_log_whole(db):
     assert run_tuner("tune", *DENSE, "--trials", 2).returncode == 0
     before, trials = db.read_bytes(), logged()
@@ -106,6 +107,7 @@ def test_full_disk_leaves_the_previous_export(db, tmp_path):
         assert_refused(run_tuner("log", "list", "--json", stdout=full), "No space left")
 
 
+@pytest.mark.slow("starts many processes")
 @pytest.mark.parametrize("revision", ["0001", "0004"])
 def test_read_only_log_answers_and_refuses_tuning(db, revision):
     shutil.copy(original := ROOT / "tests" / "db" / "logs" / f"{revision}.sqlite", db)

@@ -90,6 +90,7 @@ def module(cases, device):
     return print_llvm(row_program(cases)[0], device.instruction_set, False)
 
 
+@pytest.mark.slow("compiles many kernels")
 def test_plain_forms_agree_with_numpy(machine):
     widths = (1, 3, 7)  # at which nothing is native
     check_rows(machine, {(i, n): case(i, n) for i in table.INSTRUCTIONS for n in widths})

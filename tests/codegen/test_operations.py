@@ -155,6 +155,7 @@ def everything(lanes):
     return arithmetic(lanes) | casts(lanes) | reductions(lanes) | constants(lanes) | bitcasts()
 
 
+@pytest.mark.slow("compiles many kernels")
 @pytest.mark.parametrize("lanes", [1, 4])
 def test_operations_agree_with_numpy_at_extreme_values(machine, lanes):
     check_rows(machine, everything(lanes))

@@ -69,6 +69,7 @@ def test_log_of_the_separate_layers_still_gives_a_strict_build(db):
     assert tuned_ops(tuner.compile(graph, TARGET, db=db, strict=True)) == ["conv_chain"]
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_tuned_chain_builds_from_its_lock_file(db, tmp_path):
     graph, x = bottleneck((1, 8, 160, 160)), random(1, 8, 160, 160)
     target = tuner.Target("cpu", 1)

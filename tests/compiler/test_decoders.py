@@ -36,6 +36,7 @@ def step(length, cache, batch=1, padding=0):
     return {"x": random(batch, length, 128) + k.shape[2] % 3, "mask": mask, "k": k, "v": v}
 
 
+@pytest.mark.slow("compiles many kernels")
 @pytest.mark.parametrize(
     "settings", ["", ", rotary_interleaved = 1", ", local_window_size = 5", ", softcap = 2.0"]
 )

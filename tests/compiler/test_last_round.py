@@ -83,6 +83,7 @@ def test_defaults_stay_if_the_whole_model_is_slower(target, monkeypatch, choosin
     assert tuner.best(results[0].workload, target, strict=True).config["behaviour"] == "slow"
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_no_round_is_held_with_a_default_that_crashes(target):
     with pytest.warns(tuner.TunerWarning, match="was not timed: the default kernel of double"):
         results = tuner.tune(doubling("crash", "fine"), target, trials=2)
@@ -106,6 +107,7 @@ def test_round_that_would_take_most_of_the_limit_is_not_held(target, monkeypatch
     assert "allow more time" in results.note
 
 
+@pytest.mark.slow("starts many processes")
 def test_command_ends_with_the_whole_model():
     flags = ["--shape", "image=1,3,16,16", "--threads", 1, "--trials", 1]
     lines = run_tuner("tune", MODEL, *flags).stdout.splitlines()

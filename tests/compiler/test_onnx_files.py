@@ -103,6 +103,7 @@ def test_damaged_weights_are_named(linked_like_a_cache, tmp_path, damage, messag
         tuner.compile(linked_like_a_cache)
 
 
+@pytest.mark.slow("compiles many kernels")
 @settings(max_examples=60)
 @given(st.data())
 def test_convolutions_with_any_padding_agree_with_onnx_runtime(data):

@@ -93,6 +93,7 @@ STEPS = [
 extents = st.sampled_from([1, 2, 3, 7, 16, 19, 70])
 
 
+@pytest.mark.slow("compiles many kernels")
 @settings(max_examples=80)
 @given(
     step=st.sampled_from(STEPS),

@@ -97,6 +97,7 @@ def test_any_other_op_agrees_with_the_reference(family, data, seed, verify, gpu_
     verify(Oracle(workload.fields), catalog.program(catalog.space.sample(random.Random(seed))))
 
 
+@pytest.mark.slow("compiles many kernels")
 @pytest.mark.parametrize("name", ["tiny", "multiplier-2", "one-d"])
 def test_one_kernel_serves_other_run_time_sizes(name, address_sanitizer):
     workload = BY_NAME[name]
@@ -119,6 +120,7 @@ def test_nan_reaches_exactly_the_outputs_that_depend_on_it(name, address_sanitiz
         assert (np.isnan(y) == np.isnan(workload.fields.expected(*inputs.values())[0])).all()
 
 
+@pytest.mark.slow("compiles many kernels")
 @pytest.mark.parametrize("target", GPUS, ids=lambda target: target.device.isa)
 def test_every_template_compiles_within_each_architectures_limits(target):
     few_rows = tuner.Workload("dense", m=24, n=768, k=1024, bias=True, activation="gelu")

@@ -18,6 +18,7 @@ from tuner.templates.catalog import Catalog
 ISAS = [tuner.devices()[0].isa, "wide", "narrow"]
 
 
+@pytest.mark.slow("compiles many kernels")
 @pytest.mark.parametrize("seed", range(40))
 def test_cpu_kernel_agrees_with_the_reference(seed):
     workload, rng = drawn(seed), random.Random(seed)

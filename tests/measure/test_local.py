@@ -26,6 +26,7 @@ def candidates(target, *behaviours):
     return catalog, [tuner.Config(template="faulty", behaviour=name) for name in behaviours]
 
 
+@pytest.mark.slow("restarts the measuring process")
 @pytest.mark.parametrize(
     ("behaviour", "status", "message"),
     [
@@ -151,6 +152,7 @@ def test_finalist_with_another_configs_code_is_built_and_timed_itself(target):
     assert twin.samples != fine.samples
 
 
+@pytest.mark.slow("restarts the measuring process")
 @pytest.mark.parametrize(("fault", "status"), [("exits", "crash"), ("never_returns", "timeout")])
 def test_template_that_takes_a_helper_down_gets_the_blame_alone(target, fault, status):
     catalog, configs = candidates(target, "fine", fault, "slow")

@@ -13,6 +13,7 @@ from tuner.runtime.cpu.host import usable_cores
 from tuner.runtime.devices import resolve
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_plugin_is_tuned_and_built(release, tmp_path):
     result = run_python(release / "plugin.py", cwd=tmp_path)
     assert result.stdout == "negative: generated\ngated_pair: exact\n", result.stderr

@@ -55,6 +55,7 @@ def assert_runs(*arguments, **options):
     return result.stdout
 
 
+@pytest.mark.slow("starts many processes")
 def test_processes_share_the_cache_and_a_later_one_neither_generates_nor_compiles():
     for process in [python("-c", BUILD) for _ in range(2)]:
         with process:

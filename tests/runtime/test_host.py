@@ -144,6 +144,7 @@ def test_cpu_has_the_name_that_released_logs_know_it_by(machine, monkeypatch, mo
     assert host.host_cpu().name == f"{name}-{host.host_cpu().isa}-6c"
 
 
+@pytest.mark.slow("starts many processes")
 @pytest.mark.parametrize("first", ["ctypes.CDLL('libgomp.so.1')", "import xgboost", "pass"])
 def test_openmp_that_binds_threads_hides_no_core(first):
     script = f"""

@@ -24,12 +24,14 @@ def tune(broken=""):
     return found["trials"], found["failures"]
 
 
+@pytest.mark.slow("tunes for seconds")
 @pytest.mark.parametrize("fault", ["raises:1,2,4", "reference"])
 def test_template_that_failed_everywhere_is_tried_afresh(fault):
     assert run("tune", fault, "--strategy", "grid").returncode == 1
     assert tune() == (3, {})
 
 
+@pytest.mark.slow("tunes for seconds")
 @pytest.mark.parametrize(
     ("fault", "status"), [("raises", "compile_error"), ("wrong", "wrong_result")]
 )
@@ -41,12 +43,14 @@ def test_failed_config_is_tried_again_only_once_its_code_has_changed(fault, stat
     assert tune() == (1, {})
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_rewritten_kernels_stay_exact_and_are_timed_again():
     assert tune() == (3, {})
     assert run("best", "rewritten:1,2,4", "--strict").returncode == 0
     assert tune("rewritten:2,4") == (2, {})
 
 
+@pytest.mark.slow("starts many processes")
 @pytest.mark.parametrize(
     "fault",
     ["raises:1,2,4", "wrong:1,2,4", "knobs", "reference raises", "applies", "default", "empty"],

@@ -45,6 +45,7 @@ def store(target, seconds=1e-3, **knobs):
     return trial
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_tuning_from_before_is_exact_and_is_not_repeated(upgrade, tmp_path, db):
     workload, lock = ["halve", "size=64", "--threads", 1], tmp_path / "old.lock"
     tuned = run("tune", *workload, "--strategy", "grid")["config"]

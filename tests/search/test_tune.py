@@ -108,6 +108,7 @@ def test_config_from_an_older_template_is_tried_first(target):
     assert tuner.best(WORKLOAD, target).source == "exact"
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_failed_candidates_are_logged_and_the_search_goes_on(target):
     workload = tuner.Workload("double", behaviours=["slow", "crash", "hang", "wrong", "fine"])
     result = tuner.tune(workload, target, strategy="grid", timeout=3)
@@ -209,6 +210,7 @@ def test_bad_argument_is_refused_before_the_log_is_made(db, arguments, message):
     assert not db.exists()
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_script_needs_no_main_guard(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

@@ -38,6 +38,7 @@ def refusal(response):
     return response.status_code, response.json()["detail"]
 
 
+@pytest.mark.slow("starts many processes")
 def test_each_way_of_submitting_a_model_makes_the_same_job(api, tmp_path):
     require("curl")
     (path := tmp_path / "net.onnx").write_bytes(MODEL)
@@ -144,6 +145,7 @@ def bomb():
     return model.SerializeToString()
 
 
+@pytest.mark.slow("starts many processes")
 def test_bad_model_is_refused_with_its_cause_and_is_not_kept(api):
     def open_files():
         links = filter(Path.is_symlink, Path("/proc/self/fd").iterdir())

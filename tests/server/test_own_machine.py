@@ -86,6 +86,7 @@ def test_job_continues_from_its_trials_after_the_server_is_killed(api, server):
     assert_counted_once(api, job, 40)
 
 
+@pytest.mark.slow("starts many processes")
 def test_commands_submit_follow_list_and_cancel(server):
     def output(*arguments):
         result = run_tuner(*arguments, "--server", server.url)
@@ -101,6 +102,7 @@ def test_commands_submit_follow_list_and_cancel(server):
     assert "dense m=8" in run_tuner("log", "list", "--db", server.url).stdout
 
 
+@pytest.mark.slow("starts many processes")
 def test_port_in_use_gets_one_line(server):
     result = run_tuner("serve", "--port", server.url.rpartition(":")[2])
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
@@ -157,6 +159,7 @@ def test_workloads_of_a_job_share_one_measuring_process(api, server):
     assert len(seen) == 1
 
 
+@pytest.mark.slow("runs a service for seconds")
 def test_job_whose_row_is_damaged_fails_alone(api, db):
     job = api.submit(trials=10**5)
     api.job_past(job, 1)

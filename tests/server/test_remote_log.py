@@ -23,6 +23,7 @@ def quick_retries(monkeypatch):
     monkeypatch.setattr(remote_log, "_outages", {})
 
 
+@pytest.mark.slow("runs a service for seconds")
 def test_tuning_here_stores_there_and_goes_on_from_it(routes_only, database, target):
     url = routes_only(database)
     result = [tuner.tune(DENSE, target, trials=3, db=url) for _ in range(2)][-1]
@@ -34,6 +35,7 @@ def test_tuning_here_stores_there_and_goes_on_from_it(routes_only, database, tar
     assert len({str(trial.config) for trial in searched}) == 6
 
 
+@pytest.mark.slow("runs a service for seconds")
 def test_build_uses_the_cache_or_the_default_while_the_service_is_down(server, target):
     tuned = tuner.tune(DENSE, target, trials=2, db=server.url)
     tuner.best(DENSE, target, db=server.url)
@@ -64,6 +66,7 @@ def test_refused_token_is_an_error_and_no_outage(routes_only, db, monkeypatch):
         tuner.tune(DENSE, db=url)
 
 
+@pytest.mark.slow("runs a service for seconds")
 def test_transfer_and_invalidation_work_through_the_service(routes_only, db, target):
     url, near = routes_only(db), DENSE | {"m": 7}
     job = tuner.tune(DENSE, target, trials=3, db=url).best.job
@@ -78,6 +81,7 @@ def test_transfer_and_invalidation_work_through_the_service(routes_only, db, tar
     assert (again.returncode, "no such trials" in again.stderr) == (2, True)
 
 
+@pytest.mark.slow("runs a service for seconds")
 def test_more_workloads_than_one_request_holds_are_looked_up_missed_and_submitted(
     routes_only, db, target, tmp_path
 ):

@@ -1,6 +1,7 @@
 """A service that has none of a kernel's code still keeps and serves its results."""
 
 import httpx
+import pytest
 
 import tuner
 from tests.support import require, run_python
@@ -16,6 +17,7 @@ print(scale.best(y, x, n, strict=True).config, scale.best(*vectors(300)).source,
 """
 
 
+@pytest.mark.slow("runs a service for seconds")
 def test_a_second_machine_gets_the_config_without_measuring_and_no_source_is_sent(
     routes_only, database, tmp_path, monkeypatch
 ):

@@ -79,6 +79,7 @@ def test_workloads_reach_every_template():
 EVERY = [*map(tuner.Workload.from_dict, WORKLOADS)]
 
 
+@pytest.mark.slow("compiles many kernels")
 @pytest.mark.parametrize("workload", EVERY, ids=str)
 def test_neon_kernel_agrees_with_the_reference(workload, tmp_path):
     check(workload, NEON, tmp_path)

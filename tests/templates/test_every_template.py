@@ -36,6 +36,7 @@ def test_default_kernel_agrees_with_the_reference(workload):
     assert_right(workload, inputs, tuner.build(workload)(*inputs.values()))
 
 
+@pytest.mark.slow("compiles many kernels")
 @pytest.mark.parametrize("workload", MUST_WORK, ids=str)
 def test_sampled_configs_agree_with_the_reference(workload):
     verify(workload, cpu_with(HOST, threads=2), samples=4)
@@ -50,6 +51,7 @@ def test_any_shape_and_config_agrees_with_the_reference(family, data, target, se
     verify(data.draw(strategies.CPU_FAMILIES[family]), target, samples=2, seed=seed)
 
 
+@pytest.mark.slow("compiles many kernels")
 @settings(max_examples=40)
 @given(strategies.workloads, targets, st.integers(0, 1000))
 def test_nan_reaches_exactly_the_outputs_that_depend_on_it(workload, target, seed):

@@ -76,6 +76,7 @@ def pools(draw):
     )
 
 
+@pytest.mark.slow("compiles many kernels")
 @pytest.mark.parametrize("family", [arithmetic, transposes, along_an_axis, pools])
 @settings(max_examples=60)
 @given(data=st.data(), target=targets)

@@ -57,6 +57,7 @@ def level_inputs(workload):
     return inputs
 
 
+@pytest.mark.slow("compiles many kernels")
 @pytest.mark.parametrize("workload", LONG_SUMS, ids=str)
 def test_cpu_kernels_do_not_drift(workload):
     target, inputs = cpu_with(HOST, threads=2), level_inputs(workload)

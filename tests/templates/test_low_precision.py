@@ -135,12 +135,14 @@ def test_bfloat16_convolutions_are_right(data, target, seed):
     check(tuner.Workload.from_dict(fields | {"dtype": "bfloat16", "bias": True}), target, seed)
 
 
+@pytest.mark.slow("compiles many kernels")
 @settings(max_examples=60)
 @given(integer_layers(), targets, st.integers(0, 99))
 def test_integer_layers_are_right(workload, target, seed):
     check(workload, target, seed)
 
 
+@pytest.mark.slow("compiles many kernels")
 @settings(max_examples=20)
 @given(integer_layers(winograd_geometry), targets, st.integers(0, 99))
 def test_integer_layers_that_winograd_takes_are_right(workload, target, seed):
@@ -148,6 +150,7 @@ def test_integer_layers_that_winograd_takes_are_right(workload, target, seed):
     check(workload, target, seed)
 
 
+@pytest.mark.slow("compiles many kernels")
 @settings(max_examples=40)
 @given(narrow_weights(), targets, st.integers(0, 99))
 def test_layers_with_narrow_weights_are_right(workload, target, seed):

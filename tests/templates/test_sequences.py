@@ -95,6 +95,7 @@ def verify(workload, target, seed, known=None):
         bench.load(catalog.write(builder, config))
 
 
+@pytest.mark.slow("compiles many kernels")
 @settings(max_examples=30)
 @given(attentions(), targets, st.integers(0, 1000))
 def test_attention_agrees_with_the_reference(workload, target, seed):
@@ -102,6 +103,7 @@ def test_attention_agrees_with_the_reference(workload, target, seed):
     verify(workload, target, seed, lambda name, a: name in layouts and layouts[name][a] in "HD")
 
 
+@pytest.mark.slow("compiles many kernels")
 @settings(max_examples=25)
 @given(convolutions(), targets, st.integers(0, 1000))
 def test_convolution_agrees_with_the_reference(workload, target, seed):

@@ -54,6 +54,7 @@ def follower(workload, target, templates, seed):
     return assume(False)
 
 
+@pytest.mark.slow("compiles many kernels")
 @pytest.mark.parametrize("templates", PAIRS, ids=" reads ".join)
 @settings(max_examples=10)
 @given(data=st.data(), target=targets, seed=st.integers(0, 1000))
@@ -65,6 +66,7 @@ def test_kernel_is_right_with_the_packer_of_another_config(templates, data, targ
     Bench(Oracle(workload.fields), target).load(program)
 
 
+@pytest.mark.slow("compiles many kernels")
 @pytest.mark.parametrize("templates", PAIRS, ids=" reads ".join)
 @settings(max_examples=3)
 @given(data=st.data(), target=targets, seed=st.integers(0, 1000))

@@ -170,6 +170,7 @@ def test_a_bad_declaration_is_refused(source, given, message):
         tuner.from_source(**{"path": source(SCALE), "function": "scale"} | given)
 
 
+@pytest.mark.slow("tunes for seconds")
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -37,6 +37,7 @@ CAUSES = {
 }
 
 
+@pytest.mark.slow("tunes for seconds")
 @pytest.mark.parametrize("reference", [None, lambda y, x, n: 2 * x], ids=["first", "reference"])
 def test_no_faulty_c_config_wins_and_each_is_logged_with_its_cause(source, reference):
     modes = [*CAUSES, "fine"] if reference else ["fine", *CAUSES]
@@ -54,6 +55,7 @@ def test_no_faulty_c_config_wins_and_each_is_logged_with_its_cause(source, refer
         assert trial.message.endswith(f"({path}, line 4)")
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_without_a_reference_a_first_config_that_is_unsound_gives_way_to_the_next(source):
     modes = ["half_written", "crashing", "overrun", "fine", "wrong"]
     scale = tuner.from_source(source(FAULTY), "scale", {"MODE": modes}, outputs=[0])
@@ -63,6 +65,7 @@ def test_without_a_reference_a_first_config_that_is_unsound_gives_way_to_the_nex
     assert "50 of 100 elements are not written" in logged("MODE")["half_written"].message
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_no_faulty_python_config_wins_and_each_is_logged_with_its_cause():
     causes = {
         "wrong": ("wrong_result", "the result[0] is"),
@@ -101,6 +104,7 @@ def test_no_faulty_python_config_wins_and_each_is_logged_with_its_cause():
     assert (x == vectors()[1]).all()
 
 
+@pytest.mark.slow("tunes for seconds")
 @pytest.mark.parametrize(
     "options",
     [
@@ -140,6 +144,7 @@ def test_what_the_reference_leaves_of_an_output_must_be_left():
     assert "y[98] was left or made from poison" in logged("edges")["short"].message
 
 
+@pytest.mark.slow("tunes for seconds")
 @pytest.mark.parametrize("dtype", ["uint8", "bool", "int64", "float16", "float64", "complex64"])
 def test_an_unwritten_element_is_found_whatever_the_right_value(dtype):
     @tuner.autotune(knobs={"start": [0, 1]}, outputs=[0])
@@ -151,6 +156,7 @@ def test_an_unwritten_element_is_found_whatever_the_right_value(dtype):
     assert logged("start")[0].status == "ok"
 
 
+@pytest.mark.slow("tunes for seconds")
 @pytest.mark.parametrize(
     ("dtype", "options", "passing"),
     [
@@ -170,6 +176,7 @@ def test_tolerances_follow_the_dtype_unless_they_are_set(dtype, options, passing
     assert sorted(e for e, trial in logged("error").items() if trial.latency) == passing
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_looser_tolerances_give_a_refused_config_another_trial():
     def scale(x, *, error):
         time.sleep(0 if error else 0.002)
@@ -215,6 +222,7 @@ def test_a_write_between_the_elements_of_a_strided_output_is_found():
     assert "wrote outside y" in logged("strays")[True].message
 
 
+@pytest.mark.slow("tunes for seconds")
 @pytest.mark.parametrize(
     ("result", "reference"),
     [
@@ -247,6 +255,7 @@ class Holder:
     array: np.ndarray
 
 
+@pytest.mark.slow("tunes for seconds")
 @pytest.mark.parametrize("fault", ["result", "argument"])
 def test_arrays_inside_objects_are_checked(fault):
     @tuner.autotune(knobs={"skip": ["", fault]})

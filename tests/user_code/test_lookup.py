@@ -67,6 +67,7 @@ def test_a_call_tunes_only_if_the_declaration_asks():
     assert (kernel(x, True), kernel.best(x).source, trial_count()) == (16, "exact", measured)
 
 
+@pytest.mark.slow("tunes for seconds")
 @pytest.mark.parametrize("edit", ["source", "header", "nested header", "flags", "knob names"])
 def test_after_an_edit_the_old_best_is_tried_first_and_is_never_exact(source, tmp_path, edit):
     source("#if DELAY\n#include <deep.h>\n#endif\n", "near.h"), source("", "include/deep.h")
@@ -120,6 +121,7 @@ def test_of_many_edits_the_latest_ones_best_is_the_old_best():
         assert edited(9).best(np.ones(1)).config == {"tile": best}
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_results_outlive_a_move_other_line_ends_and_more_values_for_a_knob(source, tmp_path):
     source("", "a/include/h.h")
     path = source(f"#include <h.h>{SCALE}", "a/kernel.c")
@@ -158,6 +160,7 @@ print(schedule.source, schedule.config["tile"], kernel(np.ones(4))[0], "xgboost"
 """
 
 
+@pytest.mark.slow("starts many processes")
 def test_a_second_process_gets_the_config_until_the_function_or_what_it_calls_is_edited(tmp_path):
     def run(script=SCRIPT, helper="2 * x", *arguments):
         (tmp_path / "script.py").write_text(script)
@@ -176,6 +179,7 @@ def test_a_second_process_gets_the_config_until_the_function_or_what_it_calls_is
     assert trial_count() == measured
 
 
+@pytest.mark.slow("starts many processes")
 def test_a_plugins_kernel_is_tuned_from_the_command_line_and_then_called(tmp_path):
     words = ["square_product", "n=20", "--plugin", PLUGIN]
     tuned = json.loads(run_tuner("tune", *words, "--trials", 4, "--json").stdout)
@@ -192,6 +196,7 @@ print(square_product.best(c, a, b, n).source, np.allclose(c, a @ b, atol=1e-4))"
     assert run_python("-B", "-c", script, cwd=PLUGIN.parent).stdout.split() == ["exact", "True"]
 
 
+@pytest.mark.slow("starts many processes")
 @pytest.mark.parametrize(
     ("words", "message"),
     [

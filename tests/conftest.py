@@ -2,6 +2,7 @@ import dataclasses
 import importlib.util
 import os
 import signal
+from collections import Counter
 
 import platformdirs
 import pytest
@@ -70,8 +71,15 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if not (config.getoption("--all") or config.getoption("--gpu") or os.environ.get("CI")):
         for item in items:
-            for slow in item.iter_markers("slow"):
-                item.add_marker(pytest.mark.skip(f"slow: {slow.args[0]}; run `make test ALL=1`"))
+            if item.get_closest_marker("slow"):
+                item.add_marker(pytest.mark.skip("slow; run `make test ALL=1`"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason to skip, where pytest would give one for each test."""
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count:4} {reason}")
 
 
 class ModuleWithExtras(pytest.Module):
@@ -83,7 +91,7 @@ class ModuleWithExtras(pytest.Module):
         except self.CollectError as error:
             missing = getattr(error.__cause__, "name", None)
             if missing in ("nbclient", "playwright", "torch", "transformers"):
-                skip_unless_in_ci(f"{self.nodeid} needs {missing}; run `make test ALL=1`")
+                skip_unless_in_ci(f"needs {missing}; run `make test ALL=1`")
             raise
 
 

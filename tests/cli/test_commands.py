@@ -16,6 +16,7 @@ def as_json(*arguments):
     return json.loads(result.stdout)
 
 
+@pytest.mark.slow("starts many processes")
 def test_what_tune_finds_the_other_commands_show():
     tuned = as_json("tune", *DENSE, "--trials", 3)
     assert as_json("best", *DENSE, "--strict")["config"] == tuned["config"]
@@ -31,6 +32,7 @@ def test_what_tune_finds_the_other_commands_show():
     assert tuned["device"] in run_tuner("devices").stdout
 
 
+@pytest.mark.slow("starts many processes")
 def test_show_prints_knobs_or_code():
     assert "rows of the register tile" in run_tuner("show", *DENSE).stdout
     assert "llvm.fmuladd" in run_tuner("show", *DENSE, "--code", "llvm").stdout

@@ -17,6 +17,7 @@ import pytest
 import tuner
 from tests.support import ROOT, children_of, is_running, python, run_tuner, wait_until
 from tuner.core.trial import Phase
+from tuner.db.models import REVISION
 
 DENSE = ["dense", "m=8", "n=64", "k=32", "--threads", "1"]
 DROP_CAPABILITY, OVERRIDE_PERMISSIONS = 24, 1
@@ -99,7 +100,7 @@ def test_full_disk_ends_tuning_with_one_line_and_keeps_the_log_whole(db):
 
 
 def test_full_disk_leaves_the_previous_export(db, tmp_path):
-    shutil.copy(ROOT / "tests" / "db" / "logs" / "0004.sqlite", db)
+    shutil.copy(ROOT / "tests" / "db" / "logs" / f"{REVISION}.sqlite", db)
     (path := tmp_path / "log.csv").write_text("earlier")
     assert_refused(run_tuner("log", "export", path, preexec_fn=files_up_to(1024)), "cannot write")
     assert (path.read_text(), sorted(tmp_path.iterdir())) == ("earlier", [path, db])

@@ -96,6 +96,7 @@ def test_plain_forms_agree_with_numpy(machine):
     check_rows(machine, {(i, n): case(i, n) for i in table.INSTRUCTIONS for n in widths})
 
 
+@pytest.mark.slow("compiles many kernels")
 def test_cpu_without_extensions_runs_each_instruction_at_each_width(machine):
     widths = {(one, way.lanes) for one in table.INSTRUCTIONS for way in one.lowerings}
     check_rows(machine, {width: case(*width) for width in sorted(widths, key=str)})

@@ -161,6 +161,7 @@ def test_operations_agree_with_numpy_at_extreme_values(machine, lanes):
     check_rows(machine, everything(lanes))
 
 
+@pytest.mark.slow("compiles many kernels")
 def test_halves_widen_exactly_and_round_to_nearest_even(machine):
     check_rows(machine, halves(8))
 

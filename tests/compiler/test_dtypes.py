@@ -32,6 +32,7 @@ def test_integers_stay_exact_beyond_what_a_float_holds():
     assert (flags.tolist(), same.tolist()) == ([[True, False], [True, True]], given.tolist())
 
 
+@pytest.mark.slow("tunes for seconds")
 @pytest.mark.parametrize("source", DTYPES)
 def test_cast_kernel_agrees_with_its_reference_for_every_pair_of_dtypes(source):
     edges = [0, 1, -1, 0.5, -1.5, 127.9, 128, 255, 256, -129, 7e4, 3e9, -3e9, 1e19, np.inf, np.nan]

@@ -46,6 +46,7 @@ def test_times_inside_the_model_become_the_schedules_at_each_typical_size(target
     )
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_runner_up_wins_where_the_search_was_misled(target):
     graph = doubling("slow", "accumulates", "fine")
     (workload,) = tuner.workloads(graph, target)

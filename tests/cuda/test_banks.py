@@ -27,6 +27,7 @@ def test_reading_down_a_column_is_counted(pitch, turns):
     assert worst_conflicts(k.finish().stages[0]) == {"read": turns}
 
 
+@pytest.mark.slow("compiles many kernels")
 @pytest.mark.parametrize(
     "description",
     [

@@ -110,6 +110,7 @@ def test_one_kernel_serves_other_run_time_sizes(name, address_sanitizer):
         assert_right(actual, inputs, outputs["y"])
 
 
+@pytest.mark.slow("compiles many kernels")
 @pytest.mark.parametrize("name", ["max-5-to-3", "multiplier-2", "tiny"])
 def test_nan_reaches_exactly_the_outputs_that_depend_on_it(name, address_sanitizer):
     workload = BY_NAME[name]

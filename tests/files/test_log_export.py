@@ -56,6 +56,7 @@ def test_log_moves_whole_there_and_back_and_twice_adds_nothing(source, database,
     assert contents(back) == contents(source)
 
 
+@pytest.mark.slow("tunes for seconds")
 @settings(max_examples=60)
 @given(
     st.text(st.characters(exclude_characters="\0\ufeff", exclude_categories=["Cs"]), max_size=9)
@@ -145,6 +146,7 @@ def test_invalidation_travels_with_an_export(tmp_path):
     assert contents(ours) == contents(theirs)
 
 
+@pytest.mark.slow("tunes for seconds")
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -179,6 +181,7 @@ def test_export_overwrites_no_log(source):
     assert len(source.records()) == 2
 
 
+@pytest.mark.slow("starts many processes")
 def test_commands_pipe_one_log_into_another_and_prune_it(source, tmp_path):
     (path := tmp_path / "piped").write_text(
         run_tuner("log", "export", "--db", source.location).stdout

@@ -115,6 +115,7 @@ AT_RUN_TIME_SIZES = {
 }
 
 
+@pytest.mark.slow("compiles many kernels")
 @pytest.mark.parametrize("name", AT_RUN_TIME_SIZES)
 def test_one_kernel_takes_every_run_time_size(name, monkeypatch):
     graph = graph_of(AT_RUN_TIME_SIZES[name], x=["batch", 4, "height", "width"])

@@ -108,6 +108,7 @@ def test_layer_norm_is_one_kernel_for_every_size():
         assert_as_unoptimised(graph, model, random(*shape, 50))
 
 
+@pytest.mark.slow("compiles many kernels")
 @pytest.mark.parametrize("seed", range(24))
 def test_random_graph_agrees_with_its_nodes_references(seed):
     rng, sizes = seeded.Random(seed), {"rows": 5, "other": 1 if seed % 4 else 5}

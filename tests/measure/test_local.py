@@ -86,6 +86,7 @@ def test_config_with_the_same_code_is_not_built_again(target):
     assert slow.phase == "search"
 
 
+@pytest.mark.slow("restarts the measuring process")
 @pytest.mark.parametrize(("default", "has_control"), [("fine", True), ("crash", False)])
 def test_default_is_timed_beside_a_candidate_if_it_works(target, default, has_control):
     catalog, (_, slow) = candidates(target, default, "slow")

@@ -202,6 +202,7 @@ def test_unsupported_system_is_told_so_in_one_line(pretence, found):
         assert f"needs Linux on x86-64 or AArch64, and this is {found}" in result.stderr
 
 
+@pytest.mark.slow("starts many processes")
 def test_xgboost_that_does_not_import_is_named_before_any_trial(tmp_path, db):
     (tmp_path / "xgboost.py").write_text("raise OSError('libgomp.so.1:\\n  not found')")
     words, broken = ["tune", "dense", "m=8", "n=8", "k=8"], {"PYTHONPATH": str(tmp_path)}

@@ -106,6 +106,7 @@ stop.set()
 """
 
 
+@pytest.mark.slow("starts many processes")
 def test_child_forked_while_other_threads_compile_can_compile_too():
     result = run_python("-c", FORK_DURING_BUILDS)
     assert result.stdout == "000000", result.stderr

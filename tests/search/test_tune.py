@@ -123,6 +123,7 @@ def test_failed_candidates_are_logged_and_the_search_goes_on(target):
     assert result.config.behaviour == "fine"
 
 
+@pytest.mark.slow("tunes for seconds")
 @pytest.mark.parametrize(("most_failures", "trials"), [(2, 2), (8, 3)])
 def test_tuning_stops_and_says_why_when_everything_fails(
     target, monkeypatch, most_failures, trials
@@ -142,6 +143,7 @@ def test_duplicate_is_logged_and_costs_no_trial(target):
     assert (result.trials, phases[1], phases.index("final")) == (2, "duplicate", 3)
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_time_out_too_short_for_anything_is_one_error(target):
     with pytest.raises(tuner.TuningError, match="timeout"):
         tuner.tune(WORKLOAD, target, trials=2, timeout=1e-6)
@@ -174,6 +176,7 @@ def test_each_typical_size_is_tuned_as_an_ordinary_workload(target):
     assert tuner.build(dynamic, target, strict=True).schedule.source == "exact"
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_cold_cache_trials_are_marked_and_searched_apart(target):
     modes = [False, True, "weights"]
     for cold_cache in modes:

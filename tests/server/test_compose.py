@@ -1,6 +1,8 @@
 import os
 import subprocess
 
+import pytest
+
 from tests.support import ROOT, require
 
 SECRETS = ("TUNER_TOKEN", "TUNER_READ_TOKEN", "POSTGRES_PASSWORD", "RABBITMQ_PASSWORD")
@@ -25,6 +27,7 @@ def compose_config(folder):
     return subprocess.run([*command, "config"], env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow("runs a service for seconds")
 def test_compose_accepts_the_file_once_it_has_secrets(tmp_path):
     (tmp_path / ".env").touch()
     assert "run make .env" in compose_config(tmp_path).stderr

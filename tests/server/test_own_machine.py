@@ -139,6 +139,7 @@ def test_job_that_waits_for_the_cores_obeys_its_cancel_and_its_time_limit(api):
     assert api.trials(cancelled) == []
 
 
+@pytest.mark.slow("runs a service for seconds")
 def test_job_that_is_short_of_time_says_so_and_checks_every_default(api):
     job = api.submit(*(DENSE | {"m": m} for m in range(1, 9)), time_limit=0.5)
     running = api.job_when(job, lambda found: "too short to search all 8" in found["message"])
@@ -148,6 +149,7 @@ def test_job_that_is_short_of_time_says_so_and_checks_every_default(api):
     assert "only for its default" in done["results"][0]["note"]
 
 
+@pytest.mark.slow("starts many processes")
 def test_workloads_of_a_job_share_one_measuring_process(api, server):
     job, seen = api.submit(*(DENSE | {"m": m} for m in range(1, 5)), trials=1), set()
 

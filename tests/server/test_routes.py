@@ -253,6 +253,7 @@ def test_clients_at_once_never_overfill_the_queue(api, monkeypatch):
     assert len(api.read("/v1/jobs")["jobs"]) == 5
 
 
+@pytest.mark.slow("runs a service for seconds")
 def test_idle_event_readers_share_one_query_and_all_hear_of_a_change(api, running, monkeypatch):
     queued, reads, read = [api.submit() for _ in range(3)], [], SqlEngine.read
     streams = [running(api.stream("GET", f"/v1/jobs/{job}/events")) for job in queued * 20]

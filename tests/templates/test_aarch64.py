@@ -85,6 +85,7 @@ def test_neon_kernel_agrees_with_the_reference(workload, tmp_path):
     check(workload, NEON, tmp_path)
 
 
+@pytest.mark.slow("compiles many kernels")
 @pytest.mark.parametrize(
     "workload",
     [w for w in EVERY if "int8" in w.dtype or getattr(w, "quantize_input", "") == "block"],

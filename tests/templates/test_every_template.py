@@ -62,6 +62,7 @@ def test_nan_reaches_exactly_the_outputs_that_depend_on_it(workload, target, see
     assert (np.isnan(actual) == np.isnan(workload.fields.expected(*inputs.values())[0])).all()
 
 
+@pytest.mark.slow("compiles many kernels")
 @settings(max_examples=40)
 @given(strategies.workloads, targets, st.integers(1, 20), st.integers(0, 1000))
 def test_one_kernel_serves_every_run_time_size(workload, target, typical, seed):

@@ -8,6 +8,7 @@ from tuner.templates.built_in import BUILT_IN
 NAMES = [template.name for template in BUILT_IN]
 
 
+@pytest.mark.slow("compiles many kernels")
 @pytest.mark.parametrize("template", NAMES)
 def test_template_generates_the_code_on_record(template, request):
     kernels = golden.present_kernels(template)

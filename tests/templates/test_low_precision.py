@@ -128,6 +128,7 @@ def check(workload, target, seed):
         bench.load(catalog.program(config))
 
 
+@pytest.mark.slow("compiles many kernels")
 @settings(max_examples=15)
 @given(st.data(), targets, st.integers(0, 99))
 def test_bfloat16_convolutions_are_right(data, target, seed):
@@ -163,6 +164,7 @@ def test_narrow_pools_are_right(workload, target, seed):
     check(workload, target, seed)
 
 
+@pytest.mark.slow("compiles many kernels")
 @settings(max_examples=40)
 @given(st.data(), st.sampled_from(["uint8", "int8"]), st.sampled_from(["int8", "uint8"]))
 def test_sums_of_extreme_values_are_exact(data, dtype, weight_dtype):

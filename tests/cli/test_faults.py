@@ -109,7 +109,7 @@ def test_full_disk_leaves_the_previous_export(db, tmp_path):
 
 
 @pytest.mark.slow("starts many processes")
-@pytest.mark.parametrize("revision", ["0001", "0004"])
+@pytest.mark.parametrize("revision", ["0001", REVISION])
 def test_read_only_log_answers_and_refuses_tuning(db, revision):
     shutil.copy(original := ROOT / "tests" / "db" / "logs" / f"{revision}.sqlite", db)
     db.chmod(0o444)

@@ -128,7 +128,7 @@ def _listed_job(workloads: UploadFile | str) -> dict[str, Any]:
         raise RefusalError("workloads", f"is over {wire.MAX_BODY_BYTES} bytes", 413)
     with suppress(ValidationError):  # a whole job, as `tuner workloads --json` prints it
         whole = wire.JobRequest.model_validate_json(content).model_dump(exclude_unset=True)
-        if whole.keys() - {"workloads"}:
+        if whole.keys() - {"workloads", "uses", "name"}:
             return whole
     try:
         listed = parse_workloads(name or "the text", content)

@@ -15,7 +15,6 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError, Message
 
-from tuner.compiler.model_job import model_job
 from tuner.core.blame import describe_error
 from tuner.core.device import Device
 from tuner.core.errors import ModelError, TunerError
@@ -39,7 +38,7 @@ def main() -> None:
 
 
 def _limit_memory(allowance: int) -> None:
-    """Allow so many bytes beyond what the imports have taken."""
+    """Allow so many bytes beyond what the process has taken so far."""
     taken = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_DATA, (taken + allowance, taken + allowance))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core dump would keep the model
@@ -49,6 +48,9 @@ def _answer(orders: dict[str, Any]) -> dict[str, Any]:
     target = ResolvedTarget(Device.from_dict(orders["device"]), orders["threads"])
     try:
         model = _parse(orders["file"], orders["name"])
+        # Imported only now, which takes a second: a file that is no model is refused without it.
+        from tuner.compiler.model_job import model_job
+
         return {"job": model_job(model, orders["name"], target, **orders["options"])}
     except Exception as error:  # onnx's and NumPy's errors for a damaged model are of many kinds
         if _ran_out_of_memory(error):
@@ -68,7 +70,9 @@ def _parse(descriptor: int, name: str) -> Any:
         try:
             model = onnx.ModelProto.FromString(file.read())
         except DecodeError:
-            raise ModelError(f"{name} is not an ONNX model, or is cut short") from None
+            model = None
+    if model is None or not model.graph.output:
+        raise ModelError(f"{name} is not an ONNX model, or is cut short")
     # Checked here, once and for all, since ONNX Runtime would look for them on this machine.
     for tensor in _tensors(model):
         if tensor.external_data or tensor.data_location == onnx.TensorProto.EXTERNAL:

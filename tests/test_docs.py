@@ -33,7 +33,7 @@ def test_python_examples_run(page, tmp_path):
 def test_shell_examples_run(page, tmp_path):
     require("cc"), require("curl")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    onnx.save(perceptron(), tmp_path / "model.onnx")
+    onnx.save(perceptron(batch=1), tmp_path / "model.onnx")
     assert run_shell_examples(page, tmp_path)
 
 

@@ -81,7 +81,7 @@ def test_installed_package_runs_the_walkthrough_and_serves(
     assert words == ["started", "user", "exact"]
     assert location.startswith(str(programs.parent))
     findings = json.loads(run(programs / "tuner", "doctor", "--json", cwd=home))
-    assert "pip install '.[torch]'" in next(f["detail"] for f in findings if "Torch" in f["part"])
+    assert "pip install '.[torch]'" in next(f["detail"] for f in findings if "torch" in f["part"])
 
     printed = run_shell_examples(WALKTHROUGH, home, programs)
     assert all(text in printed for text in ("5 workloads", "whole model", "ONNX Runtime"))

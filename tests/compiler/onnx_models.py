@@ -16,8 +16,8 @@ def parsed(text, opset=18, **weights):
     return model
 
 
-def perceptron():
-    """Two dense layers of one shape and a third of another, for any batch."""
+def perceptron(batch="batch"):
+    """Two dense layers of one shape and a third of another, by default for any batch."""
     rng = np.random.default_rng(0)
     weights = {"a": (32, 32), "b": (32, 32), "c": (32, 8)}
     text = """perceptron (float[batch, 32] x) => (float[batch, 8] y) {
@@ -27,6 +27,7 @@ def perceptron():
         deeper = Relu(second)
         y = MatMul(deeper, c)
     }"""
+    text = text.replace("batch", str(batch))
     return parsed(text, **{n: rng.standard_normal(s, np.float32) for n, s in weights.items()})
 
 

@@ -20,7 +20,7 @@ from tuner.benchmarking.race import Runner, race, time_calls
 from tuner.cli.output import latency
 
 _TURN_SECONDS = 0.2
-_SIDES = ("default", "frozen", "eager", "Inductor")
+_SIDES = ("default", "frozen", "untuned", "eager", "Inductor")
 _OURS_TO_RUN = ("addmm", "mm", "mean", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 
 
@@ -47,19 +47,20 @@ def measure(case: Case, seconds: float, db: Path) -> dict[str, float]:
     options = {"db": db, "tune": seconds / 2 or None}  # both of ours tune, into one log
     ours, x = torch.compile(case.module, backend="tuner", options=options), case.calls[0]
     frozen = torch.compile(case.module, backend="tuner", options=options | {"frozen": True})
+    untuned = torch.compile(case.module, backend="tuner", options={"db": db.with_name("empty.db")})
     inductor = torch.compile(copy.deepcopy(case.module), dynamic=False)
     with torch._inductor.config.patch(freezing=True):
         inductor(x)
-    for model in (frozen, ours):
+    for model in (frozen, ours, untuned):
         check(case._replace(calls=[x]), model)
-    sides = {"frozen": frozen, "default": ours, "eager": case.module, "Inductor": inductor}
+    sides = dict(zip(_SIDES, (ours, frozen, untuned, case.module, inductor), strict=True))
     runners = [Runner(name, partial(module, x)) for name, module in sides.items()]
     times = race(runners, partial(time_calls, torch.get_num_threads()), turn_seconds=_TURN_SECONDS)
 
     torch.compiler.reset()  # the other shapes are checked without more tuning, and with no race
-    untuned = torch.compile(case.module, backend="tuner", options={"db": db})
-    check(case, untuned)
-    assert not any(left_to_pytorch(partial(untuned, x)) for x in case.calls)
+    unraced = torch.compile(case.module, backend="tuner", options={"db": db})
+    check(case, unraced)
+    assert not any(left_to_pytorch(partial(unraced, x)) for x in case.calls)
     return times
 
 
@@ -69,7 +70,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=180, help="of tuning each; 0 for none")
     arguments = parser.parse_args()
     print(f"{torch.get_num_threads()} threads; {arguments.seconds:.0f} s of tuning each\n")
-    pairs = [(peer, ours) for ours in ("default", "frozen") for peer in ("eager", "Inductor")]
+    pairs = [(peer, ours) for ours in _SIDES[:3] for peer in ("eager", "Inductor")]
     print_header("model", *(f"{peer} over {ours}" for peer, ours in pairs), *_SIDES)
 
     def add_row(name: str, case: Case) -> list[float]:

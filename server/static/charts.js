@@ -9,9 +9,10 @@ export function curve(points, trials) {
   if (!points.length) return "";
   const [left, right, top, bottom] = [50, 176, 8, 32];
   const times = points.map(([, seconds]) => seconds);
-  const [first, last, most, least] = [times[0], times.at(-1), Math.max(...times), Math.min(...times)];
+  const [first, last, most] = [times[0], times.at(-1), Math.max(...times)];
+  const least = Math.min(...times, 0.7 * most); // so that a change of 1% does not fill the chart
   const x = (trial) => left + ((right - left) * (trial - 1)) / Math.max(trials - 1, 1);
-  const y = (seconds) => bottom - ((bottom - top) * (seconds - least)) / (most - least || 1);
+  const y = (seconds) => bottom - ((bottom - top) * (seconds - least)) / (most - least);
   const steps = points.slice(1).map(([trial, seconds]) => `H${x(trial)}V${y(seconds)}`);
   const label = (text, at, height, anchor) => svg("text", { x: at, y: height, "text-anchor": anchor }, text);
   const summary = `from ${time(first)} to ${time(last)} in ${count(trials, "trial")}`;

@@ -84,6 +84,7 @@ def test_graph_has_no_peers_and_its_numpy_nodes_are_timed_too(target):
         tuner.bench(graph, target, against="onnxruntime")
 
 
+@pytest.mark.slow("starts many processes")
 def test_outputs_that_differ_give_a_warning(target):
     workload = tuner.Workload("double", behaviours=("wrong", "fine"))
     tuner.tune(workload, target, trials=2)
@@ -93,6 +94,7 @@ def test_outputs_that_differ_give_a_warning(target):
         tuner.bench(workload, target, against=[])
 
 
+@pytest.mark.slow("starts many processes")
 @pytest.mark.parametrize("peer", ["onnxruntime", "openvino", "pytorch", "onednn"])
 def test_peer_computes_each_kind_of_workload(target, peer):
     if not find_spec("torch" if peer in ("pytorch", "onednn") else peer):

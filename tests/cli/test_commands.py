@@ -39,6 +39,7 @@ def test_show_prints_knobs_or_code():
     assert "run:" in run_tuner("show", *DENSE, "--code", "asm").stdout
 
 
+@pytest.mark.slow("starts many processes")
 def test_summary_goes_to_stdout_and_names_stay_text():
     result = run_tuner("tune", *DENSE, "name=[red]a[/b]\x1b[2J", "--trials", 2)
     assert result.stdout.split()[:3] == ["workload", "default", "tuned"]
@@ -92,6 +93,7 @@ def test_mistake_gets_one_line_and_its_exit_code(arguments, code, message):
     assert message in line
 
 
+@pytest.mark.slow("starts many processes")
 def test_doctor_tunes_a_kernel_names_what_is_missing_and_makes_no_log(db):
     result = run_tuner("doctor", "--json", env={"CC": "no-such-cc"})
     found = {finding.pop("part"): finding for finding in json.loads(result.stdout)}

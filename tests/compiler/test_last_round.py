@@ -27,6 +27,7 @@ def in_model(log, result):
     return [trial for trial in trials if trial.message == "timed inside a model"]
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_times_inside_the_model_become_the_schedules_at_each_typical_size(target):
     def network(apply, x):
         return apply("dense", apply("dense", x, random(32, 32)), random(32, 32))
@@ -64,12 +65,14 @@ def test_runner_up_wins_where_the_search_was_misled(target):
     assert tuner.best(workload, target).config["behaviour"] == "fine"
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_config_that_failed_never_runs_in_the_model(target):
     (result,) = tuner.tune(doubling("slow", "crash", "wrong", "fine"), target, trials=4)
     with tuner.Log() as log:
         assert [t.config["behaviour"] for t in in_model(log, result)] == ["slow", "fine"]
 
 
+@pytest.mark.slow("tunes for seconds")
 @pytest.mark.parametrize("choosing_turns", [8, 10**9], ids=["after choosing", "with no time to"])
 def test_defaults_stay_if_the_whole_model_is_slower(target, monkeypatch, choosing_turns):
     monkeypatch.setattr("tuner.compiler.last_round.round._CHOOSING_TURNS", choosing_turns)

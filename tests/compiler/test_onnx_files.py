@@ -129,6 +129,7 @@ def test_convolutions_with_any_padding_agree_with_onnx_runtime(data):
     checked(model, {"x": random(2, 4, 9, 8)[(..., 0) if axes == 1 else ...]})
 
 
+@pytest.mark.slow("compiles many kernels")
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_resize_of_an_unknown_size_stays_with_the_channels_last(mode):
     text = f"""main (float[1, 8, h, w] x) => (float[1, 8, a, b] y) {{

@@ -76,6 +76,7 @@ def test_large_tile_in_dynamic_shared_memory_agrees_with_the_reference(
     verify(Oracle(catalog.workload.fields), program)
 
 
+@pytest.mark.slow("compiles many kernels")
 def test_tf32_rounds_to_the_nearest_and_only_where_it_is_asked_for(address_sanitizer):
     workload = tuner.Workload("dense", m=1, n=1, k=8)
     assert TENSOR_CORES not in Catalog(workload, GPUS[1]).templates

@@ -31,6 +31,7 @@ def damage(db, target):
     return overwrite
 
 
+@pytest.mark.slow("tunes for seconds")
 @pytest.mark.parametrize("value", JUNK)
 @pytest.mark.parametrize("column", ["config", "workload", "latency", "threads", "default_latency"])
 def test_damaged_schedule_is_a_warning_and_a_miss_for_its_workload_alone(

@@ -63,6 +63,7 @@ def _name(case):
     return case["op"]
 
 
+@pytest.mark.slow("compiles many kernels")
 @pytest.mark.parametrize("case", CASES + WITHOUT_FORMULAS, ids=_name)
 def test_cpu_kernel_agrees_with_the_reference(case):
     workload, rng = tuner.Workload.from_dict(case), seeded.Random(str(case))

@@ -124,6 +124,7 @@ def _pointers(*arrays):
     return [ctypes.c_void_p(array.ctypes.data) for array in arrays]
 
 
+@pytest.mark.slow("compiles many kernels")
 def test_commands_tune_a_formula_from_a_file_and_show_its_loop_nest(db):
     workload = ["rms_norm", "x=64,96", "weight=96", "--plugin", EXAMPLE, "--db", db]
     assert run_tuner("tune", *workload, "--trials", "3").returncode == 0

@@ -69,6 +69,7 @@ def test_clear_loser_is_cut_short(target):
     assert (trial.status, trial.phase, len(trial.samples)) == ("ok", "cut_short", 1)
 
 
+@pytest.mark.slow("restarts the measuring process")
 def test_final_round_goes_on_without_a_finalist_that_crashes(target):
     with LocalMeasurer() as measurer:
         slow, crashed, fine = measurer.compare(*candidates(target, "slow", "crash", "fine"), 0.05)
@@ -96,6 +97,7 @@ def test_default_is_timed_beside_a_candidate_if_it_works(target, default, has_co
     assert trial.control < trial.latency / 10 if has_control else trial.control is None
 
 
+@pytest.mark.slow("restarts the measuring process")
 @pytest.mark.skipif(len(allowed_cores()) < 2, reason="needs two cores")
 def test_helper_builds_ahead_on_an_idle_core_and_is_paused_for_the_timing(target, monkeypatch):
     catalog = Catalog(tuner.Workload("dense", m=8, n=64, k=8), target)
@@ -210,6 +212,7 @@ def test_child_that_is_paused_as_it_starts_dies_with_its_parent():
             os.kill(child, signal.SIGKILL)
 
 
+@pytest.mark.slow("restarts the measuring process")
 def test_measurement_waits_for_its_cores_without_timing_out(target):
     trials = []
 

@@ -71,6 +71,7 @@ def test_bad_array_is_refused_by_name(kernel, inputs, call, message):
         call(kernel, *inputs.values())
 
 
+@pytest.mark.slow("starts many processes")
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -63,6 +63,7 @@ def test_error_in_a_plugin_is_one_line_with_its_place(fault):
     assert result.stderr.splitlines()[-1].endswith(f"({PLUGIN}, line {line})")
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_service_names_the_line_of_a_plugin_that_cannot_say_whether_it_applies(tmp_path):
     with Server(tmp_path, {"BROKEN": "applies"}, flags=["--plugin", PLUGIN]) as server:
         answer = httpx.post(f"{server.url}/v1/jobs", json={"workloads": [{"op": "triple"}]})

@@ -82,6 +82,7 @@ def test_new_workload_starts_from_a_related_ones_trials(target):
     assert [(t.config.get("unroll"), t.config.prefetch) for t in guided].count((2, 64)) >= 2
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_shared_time_is_settled_for_every_workload_and_counts_their_uses(target):
     small = tuner.Workload("dense", m=1, n=8, k=8)
     results = tuner.tune([WORKLOAD, small, WORKLOAD], target, time_limit=3)
@@ -231,6 +232,7 @@ def test_time_limit_stops_a_reference_and_the_other_workloads_are_tuned(target):
         tuner.tune(ENDLESS, target, time_limit=0.1)
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_run_that_is_interrupted_keeps_and_shows_the_defaults_time(target):
     first, shown = tuner.tune(WORKLOAD, target, trials=2), []
 
@@ -244,6 +246,7 @@ def test_run_that_is_interrupted_keeps_and_shows_the_defaults_time(target):
     assert shown == [first.default_latency] == [tuner.Log().records()[0].default_latency]
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_changed_built_in_kernel_stays_exact_and_its_old_times_are_hints(target, monkeypatch):
     first = tuner.tune(WORKLOAD, target, trials=3)
     monkeypatch.setitem(revisions._revisions(), "cpu_dense", 10**6)

@@ -191,6 +191,7 @@ def test_a_bad_option_stops_tuning_before_any_trial(source, options, message):
     assert trial_count() == 0
 
 
+@pytest.mark.slow("tunes for seconds")
 @pytest.mark.parametrize("reference", [None, lambda y, x, n: 2 * x])
 def test_a_compile_error_is_logged_in_the_compilers_words(source, reference):
     path = source(f'_Static_assert(DELAY != 4000, "too patient");{SCALE}')
@@ -228,6 +229,7 @@ def test_source_compiles_however_it_was_saved_and_wherever_it_is(source, saved):
         tuner.from_source(path, "scale")
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_a_run_leaves_no_compiler_and_no_file_behind(source, tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))

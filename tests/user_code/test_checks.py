@@ -127,6 +127,7 @@ def test_an_array_that_is_updated_in_place_is_restored_before_every_call(options
     assert (logged("times")[1].status, y.max()) == ("ok", 1)
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_what_the_reference_leaves_of_an_output_must_be_left():
     def reference(y, x):
         y[1:-1] = x[2:] - x[:-2]

@@ -57,6 +57,7 @@ def test_any_arguments_and_results():
     assert Filter().apply(np.random.default_rng(0), *rows, bias=1)["parts"][0] == 2
 
 
+@pytest.mark.slow("tunes for seconds")
 def test_cold_caches():
     assert scan.tune(np.ones(10), cold_cache=True, trials=1).best.cold_cache is True
 

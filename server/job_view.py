@@ -66,9 +66,13 @@ def _is_provisional(result: Result) -> bool:
 def _estimate(job: Job) -> dict[str, Any]:
     calls = job.model["calls"] if job.model else []
     times = [{"shapes": call["shapes"], **_totals(job.results, call["uses"])} for call in calls]
-    uses = calls[0]["uses"] if calls else [result.get("uses", 1) for result in job.results]
-    is_provisional = any(map(_is_provisional, job.results))
-    return _totals(job.results, uses) | {"provisional": is_provisional, "times": times}
+    whole = times[0] if times else _totals(job.results, [r.get("uses", 1) for r in job.results])
+    return {
+        "untuned": whole["untuned"],
+        "tuned": whole["tuned"],
+        "provisional": any(map(_is_provisional, job.results)),
+        "times": times,
+    }
 
 
 def _totals(results: Sequence[Result], uses: Sequence[int]) -> dict[str, float | None]:

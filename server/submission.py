@@ -78,7 +78,8 @@ def _count_uses(
     counts: Counter[Workload] = Counter()
     for number, workload in enumerate(given):
         for typical in workload.typical():
-            _check_tunable(f"workloads[{number}]", typical, target)
+            if typical not in counts:
+                _check_tunable(f"workloads[{number}]", typical, target)
             counts[typical] += uses[number] if uses else 1
     return counts
 

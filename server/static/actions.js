@@ -33,7 +33,7 @@ export function endOutage() {
 
 // The second half of a double click is ignored: it may have landed on a page that the first opened.
 export function button(text, work) {
-  const onclick = (event) => event.detail < 2 && act(byId("refused"), () => work(event.currentTarget));
+  const onclick = (event) => event.detail < 2 && act(byId("refused"), work);
   return html("button", { type: "button", "data-key": text, onclick }, text);
 }
 

@@ -215,5 +215,7 @@ def _print(jobs: list["JobModel"], json: bool, single: bool = False) -> None:
 def _workloads_in_brief(job: "JobModel") -> str:
     from tuner.cli.progress import label
 
-    first = [label(result.workload) for result in job.results[:1]]
-    return " and ".join([*first, f"{len(job.results) - 1} more"] if len(job.results) > 1 else first)
+    if not job.results:  # its row in the log is damaged
+        return ""
+    first, others = label(job.results[0].workload), len(job.results) - 1
+    return f"{first} and {others} more" if others else first

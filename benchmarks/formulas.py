@@ -18,6 +18,7 @@ from benchmarks.formula_ops import CASES, Case
 from benchmarks.markdown import print_header, print_row
 from tuner.benchmarking.race import Runner, race, time_calls
 from tuner.cli.output import latency
+from tuner.core.plurals import counted
 from tuner.measure.oracle import Oracle
 from tuner.runtime.cpu.memory import aligned_copy
 
@@ -106,7 +107,7 @@ def main() -> None:
     for threads in arguments.threads:
         torch.set_num_threads(threads)
         torch.compiler.reset()  # Inductor compiles the thread count in
-        print(f"{threads} thread{'s' * (threads > 1)}; {arguments.seconds:g} s of tuning each\n")
+        print(f"{counted(threads, 'thread')}; {arguments.seconds:g} s of tuning each\n")
         with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
             db = Path(folder) / "tuning.db"
             table(tuner.Target("cpu", threads), arguments.seconds, db, arguments.match)

@@ -12,6 +12,7 @@ from benchmarks.chart import draw
 from benchmarks.kernel_lists import Row, options, print_tables
 from tuner.benchmarking.peers.lineup import PEERS
 from tuner.cli.output import latency
+from tuner.core.plurals import counted
 from tuner.core.target import ResolvedTarget
 from tuner.runtime.devices import resolve
 
@@ -50,7 +51,7 @@ def main() -> None:
         target = resolve(tuner.Target("cpu", threads))
         print(f"{target}; {f'{seconds:g} s' if seconds else f'{arguments.trials} trials'}\n")
         columns = ["tuner", *(PEERS[name].title for name in peers), "share of peak", "trials/s"]
-        label = f"{threads} thread{'s' * (threads > 1)}"
+        label = counted(threads, "thread")
         runs[label] = print_tables(arguments, columns, partial(measure, target, budget, peers))
     if arguments.chart:
         draw(runs, tuner.devices()[0].name, arguments.chart)

@@ -49,7 +49,8 @@ class SampleMemory:
             start = _ZONE_BYTES + (0 if is_moved else block.address % _ALIGNMENT)
             end = start + len(block.content)
             has_zone = any(array.block == number for array in self._written.values())
-            image = np.empty(end + -end % _ALIGNMENT + _ZONE_BYTES * has_zone, np.uint8)
+            zone_bytes = _ZONE_BYTES if has_zone else 0
+            image = np.empty(end + -end % _ALIGNMENT + zone_bytes, np.uint8)
             pattern = poison_bytes(own[0].type.dtype)
             image[:] = np.resize(np.roll(pattern, start), len(image))
             image[start:end] = block.content

@@ -63,7 +63,8 @@ class Run:
         self.has_failed |= outcome.startswith("failed")
         lines = log.read_bytes()[start:].decode(errors="replace").splitlines()[-_REPORTED_LINES:]
         self._rows.append(f"| {step.name} | {outcome} | {time.monotonic() - began:.0f} |")
-        self._sections += [f"\n## {step.name}\n", *(f"    {line}" for line in lines)] * bool(lines)
+        if lines:
+            self._sections += [f"\n## {step.name}\n", *(f"    {line}" for line in lines)]
         head = ["# tuner on a GPU\n", "| step | outcome | seconds |", "| --- | --- | ---: |"]
         (self.output / "report.md").write_text("\n".join([*head, *self._rows, *self._sections, ""]))
         print(self._rows[-1], flush=True)

@@ -114,8 +114,11 @@ class PaddedKernel:
             right, margin = width + op.padding[3], 0
         staged = self.staged.part(k.thread).at(0 - top, margin - left, 0)
         inside = minimum(maximum(left, 0), width), maximum(minimum(right, width), 0)
-        padding = [(left, minimum(right, 0))] * (op.padding[1] > 0)
-        padding += [(maximum(left, width), right)] * (op.padding[3] > 0)
+        padding = []
+        if op.padding[1] > 0:
+            padding.append((left, minimum(right, 0)))
+        if op.padding[3] > 0:
+            padding.append((maximum(left, width), right))
         for row in k.range(top, bottom, name="row"):
             line = staged.part(row)
             with k.when(inside[0] < inside[1]):

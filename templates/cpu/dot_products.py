@@ -68,10 +68,12 @@ class DotProductsTemplate(ProductTemplate[Weighted]):
 
     def estimate(self, config: Config) -> float:
         """Work for each load, while there are few enough rows for the hardware to prefetch."""
+        if config.rows > 4:
+            return 0.0
         sums = config.rows * config.columns
         reuse = sums / (config.rows + config.columns)
         share = count(self.sizes.m, self.threads)
-        return float(reuse * filled(share, config.rows) * (config.rows <= 4))
+        return float(reuse * filled(share, config.rows))
 
     def features(self, config: Config) -> Mapping[str, float]:
         (groups, m, n, _), sums = self.sizes, config.rows * config.columns

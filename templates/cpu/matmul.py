@@ -200,9 +200,8 @@ class MatmulTemplate(ProductTemplate[Weighted], PanelTemplate[Weighted]):
             Blocks.of_tiles(n, config.column_block, width),
             Blocks.of_tiles(m, config.row_block, config.rows),
         ]
-        for (group, _), column_block, row_block in parallel_blocks(
-            k, axes, 2 * (config.split == "rows")
-        ):
+        outermost = 2 if config.split == "rows" else 0
+        for (group, _), column_block, row_block in parallel_blocks(k, axes, outermost):
             bias = as_floats(k["bias"]).at(group * n) if self.op.bias else None
             operands = _Operands(x.part(group), panels.part(group), bias, y.part(group))
             for slab in k.range(depth, step=config.depth_block, name="slab"):

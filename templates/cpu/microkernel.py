@@ -186,7 +186,7 @@ def sum_each(k: Builder, vectors: Sequence[Expr]) -> Expr:
 
 def _block_swap(lanes: int, distance: int) -> tuple[list[int], list[int]]:
     """Shuffles that swap the off-diagonal blocks of each square of twice this side."""
-    upper = [lane + (lanes - distance) * bool(lane & distance) for lane in range(lanes)]
+    upper = [lane + lanes - distance if lane & distance else lane for lane in range(lanes)]
     return upper, [lane + distance for lane in upper]
 
 

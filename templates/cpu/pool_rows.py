@@ -137,7 +137,7 @@ class CpuPoolRows(PoolTemplate):
             for chain, start in enumerate(range(0, values, lanes)):
                 active = values - start
                 value = rest.load(i + start, lanes=lanes, active=active)
-                pattern = [lane + lanes * (lane >= active) for lane in range(lanes)]
+                pattern = [lane if lane < active else lane + lanes for lane in range(lanes)]
                 totals[chain] = self.combine(
                     totals[chain], shuffle(pattern, value, self.neutral(lanes))
                 )

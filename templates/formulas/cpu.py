@@ -173,7 +173,9 @@ class CpuFormula(FormulaTemplate):
         is_reduced, nest = bool(reductions), reductions[-1].over if reductions else ()
         inners = [axis.name for axis in nest[::-1][:2]] or [""]
         vectors: list[Axis | None] = [a for a in axes if a is axes[-1] or _length(a) >= lanes // 2]
-        for vector in [*vectors[::-1], *[None] * (is_reduced or not vectors)]:
+        if is_reduced or not vectors:
+            vectors.insert(0, None)
+        for vector in reversed(vectors):
             across = vector or (stage.axes[-1] if stage.axes else None)
             width = min(lanes, powers_of_two(1, _length(vector))[-1])
             others: list[Axis | None] = [axis for axis in axes[::-1] if axis is not across]

@@ -62,7 +62,7 @@ class CudaFormula(FormulaTemplate):
             is_product = len({*staged.values()}) == 2 and is_long and min(down, across) >= WARP
             is_staged = is_product and len(staged) <= 4
             meaning = "steps of a sum whose operands a block stages in shared memory"
-            knobs["depth"] = Knob(meaning, [0, 8, 16, 32], default=16 * is_staged)
+            knobs["depth"] = Knob(meaning, [0, 8, 16, 32], default=16 if is_staged else 0)
             team = 1 if is_staged else team
         return knobs | {
             "team": Knob("threads that share a reduction", [1, WARP][: 1 + may_share], team),

@@ -141,7 +141,9 @@ class Emitter:
         else:
             new = _FUNCTIONS[function](total, self.value(term))
         if lanes and lanes.active < lanes.width:
-            kept = [lane + lanes.width * (lane >= lanes.active) for lane in range(lanes.width)]
+            kept = [
+                lane if lane < lanes.active else lane + lanes.width for lane in range(lanes.width)
+            ]
             new = e.shuffle(kept, new, total)
         self.k.assign(total, new)
 

@@ -9,6 +9,7 @@ import tuner
 from tuner.cli import options
 from tuner.core.durations import parse_duration
 from tuner.core.errors import InputError
+from tuner.core.plurals import counted
 
 if TYPE_CHECKING:
     from tuner.log_protocol import LogProtocol
@@ -48,7 +49,7 @@ def export(
 ) -> None:
     """Write every trial and schedule as JSON Lines, or as CSV for a spreadsheet."""
     count = tuner.export_log(sys.stdout if file == "-" else file, db=db, format=format)
-    print(f"exported {_count(count, 'trial')}", file=sys.stderr)
+    print(f"exported {counted(count, 'trial')}", file=sys.stderr)
 
 
 @app.command("import")
@@ -65,7 +66,7 @@ def import_log(
     if json:
         output.print_json([vars(merged)], single=True)
     else:
-        added = f"{_count(merged.new, 'new trial')} and {_count(merged.schedules, 'schedule')}"
+        added = f"{counted(merged.new, 'new trial')} and {counted(merged.schedules, 'schedule')}"
         print(f"imported {added}; the log had {merged.known} of the trials already")
 
 
@@ -92,7 +93,7 @@ def prune(
     if json:
         output.print_json([{"pruned": count}], single=True)
     else:
-        print(f"{'would prune' if dry_run else 'pruned'} {_count(count, 'trial')}")
+        print(f"{'would prune' if dry_run else 'pruned'} {counted(count, 'trial')}")
 
 
 @app.command()
@@ -115,11 +116,7 @@ def invalidate(
     if json:
         output.print_json([{"invalidated": count}], single=True)
     else:
-        print(f"invalidated {_count(count, 'trial')}")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+        print(f"invalidated {counted(count, 'trial')}")
 
 
 def _list_schedules(log: "LogProtocol", json: bool) -> None:

@@ -98,7 +98,8 @@ def _kernel(launch: Launch, filling: Buffer | None) -> Iterator[str]:
 
     def parameter(buffer: Buffer) -> str:
         is_read_only = buffer.role in ("input", "packed") and buffer is not filling
-        return f"{'const ' * is_read_only}{_element_type(buffer)}* __restrict__ {name_of(buffer)}"
+        qualifier = "const " if is_read_only else ""
+        return f"{qualifier}{_element_type(buffer)}* __restrict__ {name_of(buffer)}"
 
     parameters = [*map(parameter, launch.buffers), *map(printer.declaration, launch.sizes.values())]
     shared = f" and {launch.dynamic_shared} bytes of shared memory" if launch.dynamic_shared else ""

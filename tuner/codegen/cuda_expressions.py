@@ -113,7 +113,8 @@ class ExpressionPrinter:
                 return Code(name_of(expr), is_wide=expr.type == INDEX and self._is_wide(expr))
             case Const() if expr.type == INDEX:
                 is_wide = not range_of(expr, {}).fits_32_bits
-                return Code(f"{expr.value}{'LL' * is_wide}", _ATOM - (expr.value < 0), is_wide)
+                suffix = "LL" if is_wide else ""
+                return Code(f"{expr.value}{suffix}", _ATOM - (expr.value < 0), is_wide)
             case Const():
                 return Code(literal(expr), _UNARY if expr.value < 0 else _ATOM)
             case Load() if lane < expr.active:

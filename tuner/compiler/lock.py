@@ -119,7 +119,9 @@ class Lock:
         fields |= {"config": config, "trial": entry.trial}
         if not is_exact:
             return Schedule(**fields, source="transferred", reason=reason)
-        reason = f"pinned by {self._path}" + ", untuned" * (entry.source != "exact")
+        reason = f"pinned by {self._path}"
+        if entry.source != "exact":
+            reason += ", untuned"
         return Schedule(**fields, source=entry.source, reason=reason, latency=entry.latency)
 
 

@@ -69,7 +69,7 @@ def look_up(
 def insist(schedules: Iterable[Schedule]) -> None:
     """Raise unless every one is exact."""
     if missed := [schedule for schedule in schedules if schedule.source != "exact"]:
-        others = f", nor for {len(missed) - 1} more" * (len(missed) > 1)
+        others = f", nor for {len(missed) - 1} more" if len(missed) > 1 else ""
         raise NoScheduleError(
             f"no exact schedule for {missed[0].workload}{others}: {missed[0].reason}"
         )
@@ -145,7 +145,10 @@ def _refusal(answer: Answer, catalog: Catalog, schedule: Schedule) -> str:
 
 
 def _describe(record: Record, catalog: Catalog) -> str:
-    """With its target, as far as that is not the catalog's."""
-    device = f" on {record.device}" * (record.device != catalog.target.device.name)
-    threads = f" with threads={record.threads}" * (record.threads != catalog.target.threads)
-    return spell(record.workload) + device + threads
+    """Name a record's workload, and its device and threads where they are not the catalog's."""
+    description = spell(record.workload)
+    if record.device != catalog.target.device.name:
+        description += f" on {record.device}"
+    if record.threads != catalog.target.threads:
+        description += f" with threads={record.threads}"
+    return description

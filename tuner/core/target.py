@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from tuner.core.device import INSTRUCTION_SETS, Device
 from tuner.core.errors import TargetError, suggest
+from tuner.core.plurals import counted
 
 MAX_THREADS = 1024
 
@@ -47,7 +48,7 @@ class ResolvedTarget(Target):
     def __str__(self) -> str:
         if not self.device.has_threads:
             return self.device.name
-        return f"{self.device.name}, {self.threads} thread{'s' * (self.threads != 1)}"
+        return f"{self.device.name}, {counted(self.threads, 'thread')}"
 
 
 TargetLike = Target | Device | str

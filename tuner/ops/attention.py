@@ -174,7 +174,8 @@ class Attention(Op):
         shape = sizes.batch, sizes.heads, sizes.queries
         mask = np.broadcast_to(given.get("mask", 0.0), (*shape, sizes.keys))
         lengths = given.get("lengths", np.full(sizes.batch, sizes.keys))
-        starts = given.get("starts", (lengths - sizes.queries) * (self.align == "end"))
+        aligned = lengths - sizes.queries if self.align == "end" else np.zeros_like(lengths)
+        starts = given.get("starts", aligned)
         y, step = np.empty((*shape, sizes.value_size)), _MOST_SCORES // (sizes.keys + 1) + 1
         for b, head in np.ndindex(*shape[:2]):
             own, length = head // (sizes.heads // sizes.kv_heads), lengths[b]
@@ -221,7 +222,8 @@ class Attention(Op):
         if len(shapes) < 3:
             raise ValueError("it takes a query, a key and a value")
         has_mask = len(shapes) > 3 and len(shapes[3]) != 1
-        return dict(zip((*OPERANDS, *["mask"] * has_mask), shapes, strict=False)) | attributes
+        names = (*OPERANDS, "mask") if has_mask else OPERANDS
+        return dict(zip(names, shapes, strict=False)) | attributes
 
     @classmethod
     def infer_dtypes(cls, *dtypes: DType | None) -> dict[str, Any]:

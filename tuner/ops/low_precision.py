@@ -71,8 +71,10 @@ class LowPrecisionOp(WeightedOp):
     def _rules(self) -> list[tuple[str, object, str]]:
         x, weight, y, terms = self.dtype, self.weight_format, self.output_format, self.terms()
         weights: Sequence[str]
+        outputs: Sequence[str]
         if self.is_integer:
-            weights, outputs = BYTES, ("float32", *BYTES, *["int32"] * (x in BYTES))
+            weights = BYTES
+            outputs = ("float32", *BYTES, "int32") if x in BYTES else ("float32", *BYTES)
         else:
             weights = ("float32", *HALVES, "int8", "int4") if x == "float32" else (x,)
             outputs = (x,) if x == "float32" else (x, "float32")

@@ -199,9 +199,9 @@ class TuningLoop:
         if (room := int(min(measurer.room, most))) <= 0:
             return
         # Nothing is built ahead that there will be no time to measure.
-        spare = budget.seconds_left - self.closing_seconds * closes
+        spare = budget.seconds_left - (self.closing_seconds if closes else 0)
         has_time = spare > (self._lookahead * self.trial_seconds if closes else 0)
-        wanted = int(min(room + self._lookahead * has_time, most))
+        wanted = int(min(room + self._lookahead, most)) if has_time else room
         proposer.fill(wanted, most, result.latency, self.trial_seconds)
         result.thinking_seconds = proposer.seconds
         measurer.submit(self.catalog, proposer.take(room))
@@ -251,8 +251,8 @@ class TuningLoop:
 
     def _is_spent(self, budget: Budget, closes: bool) -> bool:
         """The first trial always runs. After it, time is kept back for what must still be done."""
-        under_way = 0 if closes else self._measurer.pending
-        kept_back = self.closing_seconds * closes + (under_way + 0.5) * self.trial_seconds
+        kept_back = 0.5 * self.trial_seconds
+        kept_back += self.closing_seconds if closes else self._measurer.pending * self.trial_seconds
         trials = self.result.trials
         return budget.trials_left(trials) <= 0 or (trials > 0 and budget.seconds_left <= kept_back)
 

@@ -85,7 +85,7 @@ def untuned(results: Sequence[Mapping[str, Any]]) -> str:
     late = [result["workload"] for result in results if result.get("note") == NO_TRIAL]
     if not late:
         return ""
-    others = f" and {len(late) - 1} more" * (len(late) > 1)
+    others = f" and {len(late) - 1} more" if len(late) > 1 else ""
     problem = f"{NO_TRIAL} for {late[0].get('name') or spell(late[0])}{others}; allow more time"
     if len(late) == len(results):
         raise TuningError(problem)

@@ -144,7 +144,8 @@ class CpuWordProduct(Template[LowPrecisionOp]):
                 weights = [results.centred(panels.load(own, v, word), v) for v in range(vectors)]
                 add_products(k, way, tile, xs, weights)
 
-        for rows, (group, _), columns in parallel_blocks(k, axes, 2 * (config.split == "columns")):
+        outermost = 2 if config.split == "columns" else 0
+        for rows, (group, _), columns in parallel_blocks(k, axes, outermost):
             inputs.open()
             results.open(inputs)
             staged, own_rows = scratch.part(k.thread), k.let(e.minimum(m - rows[0], rows[1]))

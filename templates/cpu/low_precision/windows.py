@@ -158,7 +158,8 @@ class _Kernel:
             Blocks(op.out_size[0], config.row_block),
             Blocks.of_tiles(op.out_channels, config.channel_block, width),
         ]
-        for (image, _), rows, block in parallel_blocks(k, axes, 2 * (config.split == "channels")):
+        outermost = 2 if config.split == "channels" else 0
+        for (image, _), rows, block in parallel_blocks(k, axes, outermost):
             self.inputs.open()
             self.results.open(self.inputs)
             height = k.let(e.minimum(op.out_size[0] - rows[0], rows[1]), "rows")

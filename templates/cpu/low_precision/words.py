@@ -42,7 +42,9 @@ class Arithmetic:
             return cls(DOT_BF16, BFLOAT16)
         if op.weight_format == "int8" and not op.weight_zeros:
             ways = [cls(DOT_U8_S8, UINT8), cls(DOT_S8, INT8)]
-            for way in ways + [cls(PAIR_DOT_U8_S8_SATURATING, UINT8)] * is_guarded:
+            if is_guarded:
+                ways.append(cls(PAIR_DOT_U8_S8_SATURATING, UINT8))
+            for way in ways:
                 if way.instruction.is_native(device):
                     return way
         return IN_16_BITS

@@ -48,7 +48,7 @@ def spellings(
     yield [*_in_pairs(op, operator, output), *clips], constants
     kind, attributes = operator
     operands, bias = [*_with_parameters("x"), *_with_parameters("weight")], ["bias"] * op.bias
-    rounding = ["y_scale", "y_zero"] * is_narrow
+    rounding = ["y_scale", "y_zero"] if is_narrow else []
     if kind == "Gemm":
         node = _microsoft("QGemm", [*operands, *(bias or [""]), *rounding], output, **attributes)
         yield [node, *clips], constants

@@ -62,7 +62,8 @@ def _step(assembly: Assembly, function: str, step: Step, fail: str) -> Iterator[
 
 
 def _pointer(address: Address) -> str:
-    return f"(char *){address.argument}" + f" + {address.offset}" * bool(address.offset)
+    start = f"(char *){address.argument}"
+    return f"{start} + {address.offset}" if address.offset else start
 
 
 def _code(prefix: str, code: Code) -> str:

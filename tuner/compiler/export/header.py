@@ -75,14 +75,14 @@ extern "C" {{
 
 {codes}
 
-/* The caller owns all memory{", which is on the GPU" * is_gpu}. Neither size is ever 0. */
+/* The caller owns all memory{", which is on the GPU" if is_gpu else ""}. Neither size is ever 0. */
 #define {upper}_ALIGNMENT {ALIGNMENT}
 #define {upper}_PACKED_BYTES {max(assembly.packed_bytes, ALIGNMENT)}
 {_workspace(assembly, prefix)}
 
 /* Tensors are contiguous, in row-major order. */
 {_sizes(upper, tensors)}{_output_shape(assembly, prefix)}
-{supported * (not is_gpu)}
+{"" if is_gpu else supported}
 /* Fills `packed` from the constants, which are not needed afterwards. Call it once. */
 {calls["pack"]};
 

@@ -199,7 +199,9 @@ def _publish(draft: Path, folder: Path, prefix: str) -> list[Path]:
 
 def _link(folder: Path, prefix: str, cc: str, needs_openmp: bool) -> None:
     name, advice = f"lib{prefix}.so", "name a C compiler for the target with --cc, or `none`"
-    flags = ["-shared", f"-Wl,-soname,{name}", "-Wl,--no-undefined", *["-fopenmp"] * needs_openmp]
+    flags = ["-shared", f"-Wl,-soname,{name}", "-Wl,--no-undefined"]
+    if needs_openmp:
+        flags.append("-fopenmp")
     try:
         command: list[Any] = [
             *shlex.split(cc),

@@ -41,7 +41,10 @@ def pad(x: Tensor, widths: Sequence[Any], value: Any = 0) -> Tensor:
     def element(*at: Value) -> Any:
         inside, tests = [i - before for i, (before, _) in zip(at, sides, strict=True)], []
         for i, extent, (before, after) in zip(inside, x.shape, sides, strict=True):
-            tests += [i >= 0] * (before > 0) + [i < extent] * (after > 0)
+            if before > 0:
+                tests.append(i >= 0)
+            if after > 0:
+                tests.append(i < extent)
         if not tests:
             return x[tuple(inside)]
         border = value(*inside) if callable(value) else value

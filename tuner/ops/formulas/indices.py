@@ -167,7 +167,7 @@ def is_at_most(a: Size, b: Size) -> bool:
                 function is floor_divide
             ):
                 # `divisor * quotient` lies from `dividend - divisor + 1` to `dividend`.
-                worst = dividend - (divisor - 1) * (factor > 0)
+                worst = dividend - (divisor - 1) if factor > 0 else dividend
                 rest = (gap - Dim(quotient) * factor) * divisor
                 if is_at_most(1 - divisor, rest + worst * factor):
                     return True

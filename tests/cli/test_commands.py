@@ -5,6 +5,7 @@ import pty
 
 import pytest
 
+import tuner
 from tests.support import ROOT, python, run_python, run_tuner
 
 DENSE = ["dense", "m=8", "n=32", "k=16", "--threads", "1"]
@@ -21,7 +22,9 @@ def test_what_tune_finds_the_other_commands_show():
     tuned = as_json("tune", *DENSE, "--trials", 3)
     assert as_json("best", *DENSE, "--strict")["config"] == tuned["config"]
     assert as_json("log", "list")[0]["latency"] == tuned["latency"]
-    assert [t["phase"] for t in as_json("log", "list", "--trials", "--limit", 2)] == ["final"] * 2
+    latest = as_json("log", "list", "--trials", "--limit", 2)
+    assert [t["id"] for t in latest] == [t.id for t in tuner.Log().all_trials()][-2:]
+    assert latest[-1]["phase"] == "final"
     assert as_json("log", "list", "--failed") == []
     assert as_json("show", *DENSE)["templates"]["cpu_dense"].keys() == tuned["config"].keys() - {
         "template"

@@ -101,7 +101,8 @@ def test_form_loses_nothing_to_an_example_or_to_leaving_it(page, api):
     expect(page.get_by_text("Your job was not accepted")).to_be_in_viewport()
 
 
-def test_devices_with_a_live_worker_come_first(page, api, log, target):
+def test_devices_with_a_live_worker_come_first(page, api, log, target, monkeypatch):
+    monkeypatch.setattr("tuner.db.runner_lease._SECONDS", 600)  # nothing renews it
     absent = dataclasses.replace(target.device, model="A Retired CPU")
     log.add_device(absent)
     assert api.read("/v1/devices")["devices"][0]["name"] == absent.name

@@ -8,8 +8,9 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, Query, Request
 
 from tuner.client import wire
+from tuner.client.targets import service_device
 from tuner.core.device import Device
-from tuner.core.errors import TargetError, WorkloadError, suggest
+from tuner.core.errors import TargetError, WorkloadError
 from tuner.core.target import ResolvedTarget, Target
 from tuner.db.browse import Terms
 from tuner.db.log import Log
@@ -39,24 +40,13 @@ class Context:
         cached = self._devices.get(name)
         if cached is None or not (cached.gpu or cached.features):
             self._devices = {device.name: device for device in self.log.devices()}
-        known = self._devices
-        if name in known:
-            return known[name]
-        of_kind = [device for device in known.values() if device.kind == name]
-        if len(of_kind) > 1:  # one that only left its trials here is not the service's
-            present = {worker["device_name"] for worker in self.log.lease.workers()}
-            of_kind = [device for device in of_kind if device.name in present] or of_kind
-        if len(of_kind) == 1:
-            return of_kind[0]
-        if of_kind:
-            names = ", ".join(device.name for device in of_kind)
-            raise RefusalError(
-                field, f"the service has several {name} devices; name one of {names}"
-            )
-        hint = suggest(name, known) if known else "it has none yet"
-        raise RefusalError(
-            field, f"the service has no device {name!r} (start a worker on it); {hint}"
-        )
+        if name in self._devices:
+            return self._devices[name]
+        live = {worker["device_name"] for worker in self.log.lease.workers()}
+        try:
+            return service_device(name, list(self._devices.values()), live)
+        except TargetError as error:
+            raise RefusalError(field, error) from None
 
     def target(self, request: wire.Targeted) -> ResolvedTarget:
         record = getattr(request, "device", None)
@@ -122,6 +112,5 @@ def read_workloads(request: wire.TargetedRequest) -> list[Workload]:
 
 def split_page(numbered: Sequence[tuple[int, Item]], limit: int) -> tuple[list[Item], int | None]:
     """A page and its `next`, from one row more than it holds."""
-    return [item for _, item in numbered[:limit]], numbered[limit - 1][0] if len(
-        numbered
-    ) > limit else None
+    cursor = numbered[limit - 1][0] if len(numbered) > limit else None
+    return [item for _, item in numbered[:limit]], cursor

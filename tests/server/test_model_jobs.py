@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,11 @@ import pytest
 
 import tuner
 from tests.compiler.onnx_models import parsed, perceptron
+from tests.cuda.gpus import GPUS
 from tests.server.api import DENSE, Api
 from tests.support import children_of, require, run_tuner, store_winner
+from tuner.client import wire
+from tuner.measure.handshake import describe
 
 MODEL = perceptron().SerializeToString()
 
@@ -63,6 +67,45 @@ def test_each_way_of_submitting_a_model_makes_the_same_job(api, tmp_path):
     with pytest.warns(tuner.TunerWarning, match="threads, cold_cache, model do not apply"):
         assert sorted(map(str, tuner.read_workloads(body))) == sorted(map(str, listed))
     assert api.get(f"/v1/jobs/{uploaded['id']}/lock").status_code == 409
+
+
+@pytest.mark.slow("starts many processes")
+def test_cuda_means_the_same_gpu_to_an_upload_and_to_a_command(api, db, tmp_path, monkeypatch):
+    (path := tmp_path / "net.onnx").write_bytes(MODEL)
+    retired, live = GPUS[:2]
+    command = ["tune", path, "--target", "cuda", "--server", api.base_url, "--detach", "--json"]
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+
+    def upload():
+        return api.post("/v1/jobs", files={"model": ("net.onnx", MODEL)}, data={"target": "cuda"})
+
+    with tuner.Log(db) as log:
+        log.add_device(retired.device)
+        log.add_device(live.device)
+        several = f"several cuda devices; name one of {live.device.name}, {retired.device.name}"
+        assert several in upload().json()["detail"]
+        assert several in run_tuner(*command, env=hidden).stderr
+
+        monkeypatch.setattr("tuner.db.runner_lease._SECONDS", 600)  # nothing renews it
+        log.lease.renew("test", [describe("worker", live) | {"device_name": live.device.name}])
+    sent = json.loads(succeed(*command, env=hidden))
+    assert upload().json()["device"] == sent["device"] == live.device.name
+
+
+@pytest.mark.slow("reads a model of a thousand layers")
+def test_model_with_more_workloads_than_a_job_holds_is_split_with_its_uses(api, tmp_path):
+    widths = [*range(1, wire.MAX_WORKLOADS + 2), 1, wire.MAX_WORKLOADS + 1]
+    layers = "\n".join(f"y{i} = MatMul(x, w{i})" for i in range(len(widths)))
+    outputs = ", ".join(f"float[2, {n}] y{i}" for i, n in enumerate(widths))
+    weights = {f"w{i}": np.full((4, n), i, np.float32) for i, n in enumerate(widths)}
+    model = parsed(f"g (float[2, 4] x) => ({outputs}) {{ {layers} }}", **weights)
+    onnx.save(model, path := tmp_path / "wide.onnx")
+
+    ids = succeed("tune", path, "--time", "1001s", "--server", api.base_url, "--detach").split()
+    jobs = [api.read(f"/v1/jobs/{job}") for job in ids]
+    assert [(job["name"], job["time_limit"]) for job in jobs] == [(path.name, 1000), (path.name, 1)]
+    uses = [(r["workload"]["n"], r["uses"]) for job in jobs for r in job["results"]]
+    assert uses == list(Counter(widths).items())
 
 
 @pytest.mark.slow("tunes a model through the service")

@@ -89,14 +89,9 @@ def submit(
     detach: bool,
     json: bool,
 ) -> None:
-    """More workloads than one job may have make several, which share the time by their sizes."""
-    from tuner.client.wire import batches
-
-    where, bodies = {"target": _device_name(target), "threads": target.threads}, []
-    for batch in batches([workload.to_dict() for workload in workloads]):
-        limit = search["time_limit"] and search["time_limit"] * len(batch) / len(workloads)
-        bodies.append(search | where | {"workloads": batch, "time_limit": limit})
-    _run(_client(server), bodies, detach, json)
+    listed = [workload.to_dict() for workload in workloads]
+    body = {"workloads": listed, "target": _device_name(target), "threads": target.threads}
+    _run(_client(server), body | search, detach, json)
 
 
 def submit_model(
@@ -109,23 +104,17 @@ def submit_model(
     json: bool,
 ) -> None:
     """The model is read here, so the service gets its workloads and none of its weights."""
-    from tuner.client.wire import MAX_WORKLOADS
     from tuner.compiler.model_job import model_job
     from tuner.logs import open_log
     from tuner.runtime.devices import resolve
 
     client = _client(server)
     if _device_name(target) == "cuda":
-        target = tuner.Target(_only_gpu(client), target.threads)
+        target = tuner.Target(client.device("cuda"), target.threads)
     with open_log(server) as log:
         resolved = resolve(target, log)
     body = model_job(path, Path(path).name, resolved, **typical)
-    if len(body["workloads"]) <= MAX_WORKLOADS:
-        _run(client, [body | search], detach, json)
-        return
-    counted = zip(map(tuner.Workload.from_dict, body["workloads"]), body["uses"], strict=True)
-    listed = [workload for workload, uses in counted for _ in range(uses)]
-    submit(server, listed, tuner.Target(resolved.device.name, target.threads), search, detach, json)
+    _run(client, body | search, detach, json)
 
 
 def _device_name(target: "tuner.Target") -> str:
@@ -140,19 +129,32 @@ def _device_name(target: "tuner.Target") -> str:
     return str(target.device)
 
 
-def _only_gpu(client: "JobClient") -> "tuner.Device":
-    gpus = [device for device in client.devices() if device.kind == "cuda"]
-    if len(gpus) != 1:
-        names = ", ".join(device.name for device in gpus) or "none"
-        raise tuner.TargetError(
-            f"there is no GPU here, so name one of the service's: it has {names}"
-        )
-    return gpus[0]
+def _split(request: dict[str, Any]) -> list[dict[str, Any]]:
+    """More workloads than one job may have make several, which share the time by their sizes."""
+    from tuner.client.wire import batches
+
+    workloads, limit = request["workloads"], request["time_limit"]
+    parts = list(batches(workloads))
+    if len(parts) == 1:
+        return [request]
+    # A part is no whole model, so it has no estimate of one.
+    shared = {field: value for field, value in request.items() if field != "model"}
+    jobs, start = [], 0
+    for part in parts:
+        job = shared | {
+            "workloads": part,
+            "time_limit": limit and limit * len(part) / len(workloads),
+        }
+        if "uses" in request:
+            job["uses"] = request["uses"][start : start + len(part)]
+        jobs.append(job)
+        start += len(part)
+    return jobs
 
 
-def _run(client: "JobClient", bodies: list[dict[str, Any]], detach: bool, json: bool) -> None:
+def _run(client: "JobClient", request: dict[str, Any], detach: bool, json: bool) -> None:
     jobs = []
-    for body in bodies:
+    for body in _split(request):
         jobs.append(job := client.submit(**body))
         if detach:
             print(job.model_dump_json(indent=2) if json else job.id)

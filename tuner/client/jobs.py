@@ -10,6 +10,7 @@ from pydantic import RootModel
 
 from tuner.client import wire
 from tuner.client.http import Service
+from tuner.client.targets import service_device
 from tuner.core.device import Device
 from tuner.core.errors import ServiceDownError
 
@@ -38,10 +39,12 @@ class JobClient:
         """Return the content of a job's lock file."""
         return self.service.get(RootModel[dict[str, Any]], f"{_path(job)}/lock").root
 
-    def devices(self) -> list[Device]:
-        return [
-            device.to_device() for device in self.service.get(wire.Devices, "/v1/devices").devices
-        ]
+    def device(self, target: str) -> Device:
+        """Return the device that the service would give a job with this target."""
+        devices = self.service.get(wire.Devices, "/v1/devices").devices
+        workers = self.service.get(wire.Workers, "/v1/workers").workers
+        live = {worker.device_name for worker in workers}
+        return service_device(target, [device.to_device() for device in devices], live)
 
     def follow(self, job: str) -> Iterator[wire.JobModel]:
         """The job as it goes, to its end, through restarts of the service."""

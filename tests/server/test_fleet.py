@@ -253,12 +253,12 @@ def test_a_plugins_own_kernel_is_tuned_by_the_worker_whose_source_is_the_same(
     (edited / "matmul.c").write_text((edited / "matmul.c").read_text() + "int edited;")
     server = running(Server(tmp_path, broker, flags=["--plugin", plugin]))
     api, other = running(Api(server.url)), start_worker("--plugin", edited / "plugin.py")
-    worker = start_worker("--plugin", plugin)
-    api.workers(2)
+    api.workers(1)
     job = api.submit({"op": "square_product", "n": 24}, trials=4)
+    wait_until(lambda: "the copies differ" in other.output.read_text())
+    worker = start_worker("--plugin", plugin)
     assert api.job_in(job, "done")["progress"]["failures"] == {}
     assert {pid_of(trial["worker"]) for trial in api.trials(job)} == {worker.process.pid}
-    assert "the copies differ" in other.output.read_text()
 
     script = f"""from plugin import *
 where = {{"db": {server.url!r}, "target": tuner.Target(threads=1)}}

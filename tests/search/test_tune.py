@@ -249,7 +249,8 @@ def test_run_that_is_interrupted_keeps_and_shows_the_defaults_time(target):
 @pytest.mark.slow("tunes for seconds")
 def test_changed_built_in_kernel_stays_exact_and_its_old_times_are_hints(target, monkeypatch):
     first = tuner.tune(WORKLOAD, target, trials=3)
-    monkeypatch.setitem(revisions._revisions(), "cpu_dense", 10**6)
+    for template in ("cpu_dense", first.config["template"]):
+        monkeypatch.setitem(revisions._revisions(), template, 10**6)
     assert tuner.best(WORKLOAD, target, strict=True).config == first.config
     tuner.tune(WORKLOAD, target, trials=3)
     again = logged(WORKLOAD, target)[3]

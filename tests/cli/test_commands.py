@@ -26,9 +26,8 @@ def test_what_tune_finds_the_other_commands_show():
     assert [t["id"] for t in latest] == [t.id for t in tuner.Log().all_trials()][-2:]
     assert latest[-1]["phase"] == "final"
     assert as_json("log", "list", "--failed") == []
-    assert as_json("show", *DENSE)["templates"]["cpu_dense"].keys() == tuned["config"].keys() - {
-        "template"
-    }
+    knobs = as_json("show", *DENSE)["templates"][tuned["config"]["template"]]
+    assert knobs.keys() == tuned["config"].keys() - {"template"}
     assert [device["name"] for device in as_json("devices")] == [tuned["device"]]
     assert "won the latest final round" in run_tuner("best", *DENSE).stdout
     assert "dense m=8 n=32 k=16" in run_tuner("log", "list").stdout
